@@ -1,0 +1,145 @@
+"""Reading a node: its settings, wherever its opset keeps them, and all that it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from shardwright.graph.values import constant, ranked
+
+RANDOM_OPS = frozenset(
+    {
+        *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+        *("Bernoulli", "Multinomial"),
+    }
+)
+
+
+class NotConstant(Exception):
+    """A setting is an input that is computed at run time, or a function's attribute."""
+
+
+@cache
+def schema(op_type: str, version: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    """The standard's definition of an op at that opset."""
+    try:
+        return onnx.defs.get_schema(op_type, version, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+@cache
+def input_names(op_type: str, version: int, domain: str = "") -> tuple[str, ...]:
+    """The names that the standard gives an op's inputs."""
+    found = schema(op_type, version, domain)
+    return tuple(formal.name for formal in found.inputs) if found else ()
+
+
+def opset(node: ir.Node) -> int:
+    """The version of its domain that a node follows. Loading and building both record it."""
+    return node.version or 1
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """An optional input."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def setting(node: ir.Node, name: str, default: Any = None) -> Any:
+    """The attribute or the constant input of that name, as Python numbers, lists or text.
+
+    Raises `NotConstant` if it is given, but its value is not known here.
+    """
+    if (attribute := node.attributes.get(name)) is not None:
+        if attribute.is_ref():
+            raise NotConstant(name)
+        return list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value
+    names = input_names(node.op_type, opset(node), node.domain)
+    if name not in names or (value := operand(node, names.index(name))) is None:
+        return default
+    if (array := constant(value)) is None:
+        raise NotConstant(name)
+    return array.tolist()
+
+
+def axis(node: ir.Node, default: int = 0, name: str = "axis") -> int:
+    """An axis of the first operand, counted from the front."""
+    index = int(setting(node, name, default))
+    return index + len(ranked(node.inputs[0])) if index < 0 else index
+
+
+def permutation(node: ir.Node) -> list[int]:
+    """A Transpose's `perm`, with the default filled in."""
+    perm: list[int] | None = setting(node, "perm")
+    return list(range(len(ranked(node.inputs[0]))))[::-1] if perm is None else perm
+
+
+def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that makes a value, if it is one of these standard ops."""
+    node = value.producer() if value is not None else None
+    return node if node is not None and node.op_type in op_types and not node.domain else None
+
+
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    """A node's subgraphs."""
+    found = []
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+            found.append(attribute.as_graph())
+        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
+            found.extend(attribute.as_graphs())
+    return found
+
+
+def captured(node: ir.Node) -> list[ir.Value]:
+    """The values from outside a node that its subgraphs read, in the order of first use."""
+    found: dict[ir.Value, None] = {}
+    for body in bodies(node):
+        read = [*(value for inner in body for value in reads(inner)), *body.outputs]
+        own = {*body.inputs, *body.initializers.values(), *(o for n in body for o in n.outputs)}
+        found.update((value, None) for value in read if value not in own)
+    return list(found)
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Everything that a node needs: its inputs, and what its subgraphs capture."""
+    inputs = [value for value in node.inputs if value is not None]
+    return inputs + captured(node) if node.attributes else inputs
+
+
+def is_random(node: ir.Node) -> bool:
+    """Whether a node may give different results for the same operands."""
+    if node.op_type == "Dropout" and (training := operand(node, 2)) is not None:
+        mode = constant(training)
+        return mode is None or bool(mode.any())
+    return node.op_type in RANDOM_OPS or any(is_random(n) for body in bodies(node) for n in body)
+
+
+def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    """The main graph, the functions' bodies, and all their subgraphs; outer ones first."""
+    pending = [model.graph, *(function.graph for function in model.functions.values())]
+    for graph in pending:
+        yield graph
+        pending.extend(body for node in graph if node.attributes for body in bodies(node))
+
+
+def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """The values that one graph defines."""
+    yield from graph.inputs
+    yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+    for node in graph:
+        yield from node.outputs
+
+
+def stamp_versions(model: ir.Model) -> None:
+    """Record on every node the opset that it follows."""
+    scopes = [(model.graph, model.opset_imports)]
+    scopes += [(f.graph, model.opset_imports | f.opset_imports) for f in model.functions.values()]
+    for graph, versions in scopes:
+        for node in graph:
+            node.version = versions.get(node.domain)
+            scopes.extend((body, versions) for body in bodies(node))

@@ -1,0 +1,161 @@
+"""What is known about a value: its sizes, its contents, and the annotations that it carries."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from shardwright.sharding import sizes as sz
+from shardwright.sharding.mesh import Mesh
+from shardwright.sharding.sizes import Bindings, Size
+from shardwright.sharding.tensor import Sharding
+
+Dims = tuple[Size, ...]
+
+SMALL = 1024
+"""Bytes up to which a constant is read freely, copied freely, and stored inside the model file."""
+
+DEFAULT_SIZE = 8
+"""What a symbolic size counts as in costs, where `--dim` does not say."""
+
+# Keys in `meta`, which survives cloning and never reaches a file.
+CONTENTS = "shardwright.contents"
+DECLARED = "shardwright.declared"  # the shape that an output declares, where none can be inferred
+SHARDING = "shardwright.sharding"
+STAGE = "shardwright.stage"
+MESH = "shardwright.mesh"
+
+_INTEGERS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+_CONSTANT_TYPES = {"value_int": np.int64, "value_float": np.float32, "value_string": np.bytes_}
+
+
+class Dim(ir.SymbolicDim):
+    """A dimension of an `ir.Shape` whose size has been inferred. Files get only its label."""
+
+    __slots__ = ("size",)
+
+    def __init__(self, size: Size, label: str | None) -> None:
+        super().__init__(label)
+        self.size = size
+
+    def __eq__(self, other: object) -> bool:
+        return self.size == other.size if isinstance(other, Dim) else super().__eq__(other)
+
+    __hash__ = ir.SymbolicDim.__hash__
+
+
+@lru_cache(maxsize=4096)
+def _dim(size: Size) -> int | Dim:
+    if isinstance(size, int):
+        return size
+    return Dim(size, sz.symbol_name(size) or (str(size) if sz.is_known(size) else None))
+
+
+def shape_of(sizes: Iterable[Size]) -> ir.Shape:
+    """An IR shape that `dims` reads back."""
+    return ir.Shape([_dim(size) for size in sizes])
+
+
+def _size(dim: ir.SymbolicDim) -> Size:
+    if isinstance(dim, Dim):
+        return dim.size
+    return sz.symbol(dim.value) if dim.value else sz.unknown()
+
+
+def dims(value: ir.Value | None) -> Dims | None:
+    """A tensor's sizes; None for an absent operand, an unknown rank, a sequence or an optional."""
+    if value is None or (shape := value.shape) is None:
+        return None
+    if (kind := value.type) is not None and type(kind) is not ir.TensorType:
+        return None
+    return tuple([d if isinstance(d, int) else _size(d) for d in shape])
+
+
+def ranked(value: ir.Value | None) -> Dims:
+    """The sizes of a tensor whose rank the caller knows to be known."""
+    sizes = dims(value)
+    assert sizes is not None, value
+    return sizes
+
+
+def nbytes(value: ir.Value, bindings: Bindings | None = None) -> int:
+    """The size of the whole value. Sizes that are not bound count as `DEFAULT_SIZE`."""
+    count = sz.evaluate(sz.product(dims(value) or ()), bindings or {}, DEFAULT_SIZE)
+    return -(-max(count, 0) * bits(value.dtype) // 8)
+
+
+def bits(dtype: ir.DataType | None) -> int:
+    """The width of an element; a nominal one for strings and unknown types."""
+    return 64 if dtype in (None, ir.DataType.STRING, ir.DataType.UNDEFINED) else dtype.bitwidth
+
+
+def describe(value: ir.Value) -> str:
+    """A value's type as people write it: `float32[batch, 384]`."""
+    if value.dtype is None or not isinstance(value.type, ir.TensorType):
+        return str(value.type or "unknown")
+    name = "string" if value.dtype == ir.DataType.STRING else value.dtype.numpy().name
+    if value.shape is None:
+        return f"{name}[...]"
+    labels = (d if isinstance(d, int) else d.value or "?" for d in value.shape)
+    return f"{name}[{', '.join(map(str, labels))}]"
+
+
+def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The tensor of an initializer or a Constant, unread. An input's default is not constant."""
+    if value is None:
+        return None
+    if (node := value.producer()) is None:
+        return None if value.is_graph_input() else value.const_value
+    if node.op_type != "Constant" or node.domain or len(node.attributes) != 1:
+        return None
+    (attribute,) = node.attributes.values()
+    if attribute.is_ref() or attribute.name == "sparse_value":
+        return None
+    if attribute.name == "value":
+        return attribute.as_tensor()
+    array = np.array(attribute.value, _CONSTANT_TYPES[attribute.name.removesuffix("s")])
+    return ir.StringTensor(array) if array.dtype.kind == "S" else ir.Tensor(array)
+
+
+def constant(value: ir.Value | None, most: int = SMALL) -> NDArray[Any] | None:
+    """The numbers in a value that is the same on every call and has at most `most` bytes."""
+    if (tensor := stored(value)) is not None:
+        return tensor.numpy() if tensor.size * bits(tensor.dtype) <= most * 8 else None
+    known = contents(value)
+    if known is None or not all(isinstance(size, int) for size in known.flat):
+        return None
+    assert value is not None and value.dtype is not None
+    return known.astype(value.dtype.numpy())
+
+
+def contents(value: ir.Value | None) -> NDArray[Any] | None:
+    """The elements, as sizes, of a small integer or boolean tensor made by shape arithmetic."""
+    if value is None or value.dtype not in _INTEGERS:
+        return None
+    known: NDArray[Any] | None = value.meta.get(CONTENTS)
+    if known is None and (tensor := stored(value)) is not None and tensor.size * 8 <= SMALL:
+        return tensor.numpy().astype(np.int64).astype(object)
+    return known
+
+
+def sharding_of(value: ir.Value) -> Sharding | None:
+    """The sharding that a value is annotated with."""
+    sharding: Sharding | None = value.meta.get(SHARDING)
+    return sharding
+
+
+def stage_of(node: ir.Node) -> int | None:
+    """The pipeline stage that a node is annotated with."""
+    stage: int | None = node.meta.get(STAGE)
+    return stage
+
+
+def mesh_of(model: ir.Model) -> Mesh | None:
+    """The mesh that a model's annotations refer to."""
+    mesh: Mesh | None = model.graph.meta.get(MESH)
+    return mesh
