@@ -1,0 +1,1 @@
+"""The built-in rewrite rules, one topic a file."""

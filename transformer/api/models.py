@@ -1,0 +1,94 @@
+"""Loading and saving models."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from shardwright.errors import ShardwrightError
+from shardwright.files import PathLike, staged
+from shardwright.formats import onnx_reader, onnx_writer
+from shardwright.graph.shapes.inference import infer_shapes
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+ModelLike: TypeAlias = "ir.Model | onnx.ModelProto | PathLike"
+
+
+def load(source: ModelLike) -> ir.Model:
+    """A model of your own to change, from a file or another model. Weights are shared, unread."""
+    if isinstance(source, onnx.ModelProto):
+        return onnx_reader.from_proto(source)
+    if isinstance(source, ir.Model):
+        return _copy(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ShardwrightError(f"cannot load a {type(source).__name__}. Give a path or a model.")
+    path = Path(source)
+    if not path.is_file():
+        problem = "is not a file" if path.exists() else "does not exist"
+        raise ShardwrightError(f"{path} {problem}. Give the path of a model file.")
+    try:
+        if path.suffix.lower() == ".onnxtxt":
+            return onnx_reader.read_onnx_text(path)
+        return onnx_reader.read_onnx(path)
+    except OSError as error:
+        raise ShardwrightError(f"cannot read {error.filename or path}: {error.strerror}.") from None
+
+
+def _copy(model: ir.Model) -> ir.Model:
+    copy = model.clone()
+    onnx_reader.adopt(copy)
+    return copy
+
+
+def load_with_shapes(source: ModelLike) -> ir.Model:
+    """`load`, with every value's type and sizes inferred."""
+    model = load(source)
+    infer_shapes(model)
+    return model
+
+
+def save(
+    model: ModelLike, path: PathLike, *, external_data: bool | None = None, force: bool = True
+) -> None:
+    """Write a model in the format that the suffix names, whole or not at all.
+
+    Weights go to `<path>.data` if `external_data`; by default, if they came from a data file or
+    exceed 2 GB.
+    """
+    copy = load(model)
+    _protect_source(copy, Path(path))
+    with staged(path, force=force) as draft:
+        write(copy, draft, external_data=external_data)
+
+
+def write(model: ir.Model, path: Path, *, external_data: bool | None = None) -> None:
+    """Write a model, which this consumes, straight to a path."""
+    onnx_reader.require_weights(model)
+    match path.suffix.lower():
+        case ".onnx":
+            onnx_writer.write_onnx(model, path, external_data)
+        case ".onnxtxt":
+            onnx_writer.write_onnx_text(model, path)
+        case _:
+            raise ShardwrightError(f"{path.name} names no format. End it in .onnx or .onnxtxt.")
+
+
+def _protect_source(model: ir.Model, path: Path) -> None:
+    """Saving under another name must not replace the data that the source file refers to."""
+    source, *data = model.graph.meta.get(onnx_reader.SOURCE_FILES, [None])
+    target = path.parent.resolve() / path.name
+    if target != source and (clash := {target, Path(f"{target}.data")} & set(data)):
+        raise ShardwrightError(f"{clash.pop()} holds the weights of {source}. Choose another name.")
+
+
+def to_networkx(model: ModelLike) -> nx.MultiDiGraph[str]:
+    """A vertex for each node, input, weight and output, and an edge for each use of a value."""
+    from shardwright.graph import view
+
+    return view.to_networkx(load_with_shapes(model))

@@ -1,0 +1,1 @@
+"""Files: ONNX and its weights, StableHLO, and plans."""

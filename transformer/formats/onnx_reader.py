@@ -1,0 +1,171 @@
+"""Reading ONNX, with weights left in their files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from shardwright.errors import ShardwrightError
+from shardwright.formats.soundness import check_structure
+from shardwright.formats.weights import DataFile, StoredTensor
+from shardwright.formats.wire import INSIDE, read_skeleton
+from shardwright.graph.nodes import all_graphs, stamp_versions
+
+EXTERNAL = "shardwright.external"
+"""Set in a main graph's `meta` if its weights came from a separate file."""
+SOURCE_FILES = "shardwright.source_files"
+"""In a main graph's `meta`: the model file that it came from, then its data files, resolved."""
+
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Export it with torch.onnx.export",
+    b"\x80\x02": "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export",
+    b"GGUF": "a GGUF file. Export the model to ONNX",
+    b"<": "a web page. Download the model file itself",
+}
+
+
+class MissingTensor(ir.LazyTensor):
+    """A weight whose file cannot be read. That matters only to whoever needs its bytes."""
+
+    def __init__(self, like: ir.TensorProtocol, problem: str) -> None:
+        def refuse() -> NoReturn:
+            raise ShardwrightError(problem)
+
+        super().__init__(refuse, like.dtype, ir.Shape(like.shape.numpy()), name=like.name)
+        self.problem = problem
+
+
+def read_onnx(path: Path) -> ir.Model:
+    """The model in a binary ONNX file."""
+    file = DataFile(path)
+    try:
+        proto = read_skeleton(file.descriptor)
+    except (ValueError, KeyError, IndexError, DecodeError):
+        proto = None
+    if proto is None or not proto.HasField("graph"):
+        raise ShardwrightError(f"{path} is {_what_instead(file)}.")
+    return from_proto(proto, path, file)
+
+
+def _what_instead(file: DataFile) -> str:
+    head = os.pread(file.descriptor, 64, 0)
+    if not head:
+        return "empty. Download or export the model again"
+    if head[8:10] == b'{"':
+        return "a safetensors file, which has weights but no graph. Export the model to ONNX"
+    other = (what for magic, what in _LOOKALIKES.items() if head.startswith(magic))
+    return next(other, "not an ONNX model, or is cut short. Download or export it again")
+
+
+def read_onnx_text(path: Path) -> ir.Model:
+    """The model in a file of ONNX's text syntax."""
+    try:
+        proto = onnx.parser.parse_model(path.read_text(encoding="utf-8-sig"))
+    except (onnx.parser.ParseError, UnicodeDecodeError) as error:
+        raise ShardwrightError(f"{path} is not in ONNX's text syntax: {error}") from None
+    return from_proto(proto, path)
+
+
+def from_proto(
+    proto: onnx.ModelProto, path: Path | None = None, file: DataFile | None = None
+) -> ir.Model:
+    """The IR of a model. Without a path, external data is looked for in the working folder."""
+    where = str(path or "the model")
+    if proto.graph.sparse_initializer:
+        raise ShardwrightError(f"{where} has sparse initializers. Export it with dense weights.")
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except (ir.serde.SerdeError, ValueError) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise ShardwrightError(f"{where} is not a valid ONNX model: {cause}") from error
+    adopt(model, path, file)
+    return model
+
+
+def adopt(model: ir.Model, path: Path | None = None, file: DataFile | None = None) -> None:
+    """Bring an IR model, in place, into the form that the rest of the library expects."""
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    check_structure(model, str(path or "the model"))
+    stamp_versions(model)
+    if model.ir_version < 4:  # Every initializer had to be listed as an input then.
+        inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+        model.graph.inputs.clear()
+        model.graph.inputs.extend(inputs)
+    files = {INSIDE: file} if file else {}
+
+    def opened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        if tensor.location != INSIDE:
+            model.graph.meta[EXTERNAL] = True
+        return _open(tensor, path or Path(tensor.base_dir) / "the model", files)
+
+    replace_tensors(model, opened)
+    if path is not None:
+        data = (opened.path for name, opened in files.items() if name != INSIDE)
+        model.graph.meta[SOURCE_FILES] = (path.resolve(), *data)
+
+
+def _open(tensor: ir.ExternalTensor, model: Path, files: dict[str, DataFile]) -> ir.TensorProtocol:
+    location = os.fspath(tensor.location)
+    about = f"{model}: the weight {tensor.name!r} is stored in {location!r}"
+    if location not in files:
+        # In the Hugging Face cache both files are links into one folder of blobs.
+        folders = model.parent.resolve(), model.resolve().parent
+        data = None if "\0" in location else (model.parent / location).resolve()
+        if data is None or not any(map(data.is_relative_to, folders)):
+            raise ShardwrightError(
+                f"{about}, outside the model's folder. Put the data file beside the model."
+            )
+        if not data.is_file():
+            return MissingTensor(tensor, f"{about}, which is missing. Put it beside the model.")
+        files[location] = DataFile(data)
+    file, offset = files[location], tensor.offset or 0
+    if offset < 0 or tensor.nbytes < 0 or tensor.length not in (None, tensor.nbytes):
+        raise ShardwrightError(
+            f"{model}: the weight {tensor.name!r} needs {tensor.nbytes} bytes, but the file gives "
+            f"it {tensor.length} at offset {offset}. Export the model again."
+        )
+    if offset + tensor.nbytes > file.size:
+        return MissingTensor(tensor, f"{about}, which is cut short. Download or export it again.")
+    return StoredTensor(file, offset, tensor)
+
+
+def replace_tensors(
+    model: ir.Model, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]
+) -> None:
+    """Pass every initializer and tensor attribute through `change`."""
+    for graph in all_graphs(model):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value = change(value.const_value)
+        for node in graph:
+            for attribute in list(node.attributes.values()):
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    tensor = change(attribute.value)
+                    if tensor is not attribute.value:
+                        node.attributes.add(ir.AttrTensor(attribute.name, tensor))
+
+
+def tensors(model: ir.Model) -> list[ir.TensorProtocol]:
+    """Every initializer and tensor attribute, each once."""
+    found: dict[int, ir.TensorProtocol] = {}
+    replace_tensors(model, lambda tensor: found.setdefault(id(tensor), tensor))
+    return list(found.values())
+
+
+def require_weights(model: ir.Model) -> None:
+    """Refuse a model whose data file is missing or short, before any long work."""
+    for tensor in tensors(model):
+        if isinstance(tensor, MissingTensor):
+            raise ShardwrightError(tensor.problem)

@@ -1,0 +1,82 @@
+"""Writing ONNX, with weights streamed from wherever they are."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from shardwright import progress
+from shardwright.errors import ShardwrightError
+from shardwright.formats.onnx_reader import EXTERNAL, replace_tensors, tensors
+from shardwright.formats.weights import DataWriter
+from shardwright.formats.wire import write_with_weights
+from shardwright.graph.values import DECLARED, SMALL
+
+LARGEST_FILE = 2**31 - 2**26
+"""Bytes of weights that fit in one protobuf message, with room for the graph."""
+
+
+def is_large(tensor: ir.TensorProtocol) -> bool:
+    """Whether a tensor is streamed, and may live in a data file."""
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes > SMALL
+
+
+def write_onnx(model: ir.Model, path: Path, external_data: bool | None = None) -> None:
+    """Write a model, which this consumes, with its weights inside or in `<name>.data`.
+
+    Unless told, weights go outside if they came from outside, or would not fit.
+    """
+    weight = sum(tensor.nbytes for tensor in tensors(model) if is_large(tensor))
+    if external_data is None:
+        external_data = weight > LARGEST_FILE or bool(model.graph.meta.get(EXTERNAL))
+    if not external_data and weight > LARGEST_FILE:
+        raise ShardwrightError(
+            f"{path.name} would hold {weight:,} bytes of weights, and one ONNX file holds 2 GB. "
+            "Use external data."
+        )
+    _restore_interface(model)
+    with progress.task(f"Writing {path.name}", weight) as advance, path.open("wb") as out:
+        if external_data and weight:
+            with path.with_name(f"{path.name}.data").open("wb") as data:
+                writer = DataWriter(data, f"{path.name}.data")
+
+                def moved(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+                    if not is_large(tensor):
+                        return tensor
+                    advance(tensor.nbytes)
+                    return writer.add(tensor)
+
+                replace_tensors(model, moved)
+            out.write(ir.serde.serialize_model(model).SerializeToString())
+            return
+        weights = []
+        for name, value in list(model.graph.initializers.items()):
+            if value.const_value is not None and is_large(value.const_value):
+                weights.append((name, value.const_value))
+                model.graph.initializers.pop(name)
+        write_with_weights(ir.serde.serialize_model(model), weights, out)
+
+
+def write_onnx_text(model: ir.Model, path: Path) -> None:
+    """Write a model, which this consumes, in ONNX's text syntax."""
+    path.write_text(onnx.printer.to_text(to_proto(model)), encoding="utf-8")
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """A model, which this consumes, as one message with its weights inside."""
+    if sum(tensor.nbytes for tensor in tensors(model) if is_large(tensor)) > LARGEST_FILE:
+        raise ShardwrightError("the model's weights exceed 2 GB. Save it as a .onnx file.")
+    _restore_interface(model)
+    return ir.serde.serialize_model(model)
+
+
+def _restore_interface(model: ir.Model) -> None:
+    graph = model.graph
+    graph.name = graph.name or "main"
+    for value in graph.outputs:
+        if value.shape is None:
+            value.shape = value.meta.get(DECLARED)
+    if model.ir_version < 4:
+        graph.inputs.extend([v for v in graph.initializers.values() if not v.is_graph_input()])

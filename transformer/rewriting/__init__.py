@@ -1,0 +1,1 @@
+"""Rewrite rules, and the driver that applies them."""
