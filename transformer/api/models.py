@@ -12,20 +12,30 @@ import onnx_ir as ir
 from shardwright.errors import ShardwrightError
 from shardwright.files import PathLike, staged
 from shardwright.formats import onnx_reader, onnx_writer
+from shardwright.formats.stablehlo import sniffing
+from shardwright.formats.stablehlo.dialects import is_stablehlo
 from shardwright.graph.shapes.inference import infer_shapes
 
 if TYPE_CHECKING:
     import networkx as nx
+    from jax.export import Exported
 
-ModelLike: TypeAlias = "ir.Model | onnx.ModelProto | PathLike"
+ModelLike: TypeAlias = "ir.Model | onnx.ModelProto | Exported | PathLike"
 
 
 def load(source: ModelLike) -> ir.Model:
-    """A model of your own to change, from a file or another model. Weights are shared, unread."""
+    """A model of your own to change, from a file or another model. Weights are shared, unread.
+
+    A StableHLO program keeps its own ops: see `is_stablehlo` and `load_as_onnx`.
+    """
     if isinstance(source, onnx.ModelProto):
         return onnx_reader.from_proto(source)
     if isinstance(source, ir.Model):
         return _copy(source)
+    if sniffing.is_exported(source):
+        from shardwright.formats.stablehlo.reader import read_exported
+
+        return read_exported(source)
     if not isinstance(source, str | os.PathLike):
         raise ShardwrightError(f"cannot load a {type(source).__name__}. Give a path or a model.")
     path = Path(source)
@@ -33,6 +43,10 @@ def load(source: ModelLike) -> ir.Model:
         problem = "is not a file" if path.exists() else "does not exist"
         raise ShardwrightError(f"{path} {problem}. Give the path of a model file.")
     try:
+        if sniffing.is_stablehlo_file(path):
+            from shardwright.formats.stablehlo.reader import read_file
+
+            return read_file(path)
         if path.suffix.lower() == ".onnxtxt":
             return onnx_reader.read_onnx_text(path)
         return onnx_reader.read_onnx(path)
@@ -51,6 +65,21 @@ def load_with_shapes(source: ModelLike) -> ir.Model:
     model = load(source)
     infer_shapes(model)
     return model
+
+
+def load_as_onnx(source: ModelLike) -> ir.Model:
+    """`load_with_shapes`, with StableHLO lowered to standard ONNX ops."""
+    model = load(source)
+    _lower(model)
+    infer_shapes(model)
+    return model
+
+
+def _lower(model: ir.Model) -> None:
+    if is_stablehlo(model):
+        from shardwright.rules.stablehlo.lowering import lower
+
+        lower(model)
 
 
 def save(
@@ -72,11 +101,19 @@ def write(model: ir.Model, path: Path, *, external_data: bool | None = None) -> 
     onnx_reader.require_weights(model)
     match path.suffix.lower():
         case ".onnx":
+            _lower(model)
             onnx_writer.write_onnx(model, path, external_data)
         case ".onnxtxt":
+            _lower(model)
             onnx_writer.write_onnx_text(model, path)
+        case ".mlir" | ".mlirbc":
+            from shardwright.formats.stablehlo.writer import write_file
+
+            write_file(model, path)
         case _:
-            raise ShardwrightError(f"{path.name} names no format. End it in .onnx or .onnxtxt.")
+            raise ShardwrightError(
+                f"{path.name} names no format. End it in .onnx, .onnxtxt, .mlir or .mlirbc."
+            )
 
 
 def _protect_source(model: ir.Model, path: Path) -> None:

@@ -1,0 +1,1 @@
+"""Rules between StableHLO and ONNX."""

@@ -1,0 +1,1 @@
+"""StableHLO files. Only `dialects` and `sniffing` can be imported without jax."""
