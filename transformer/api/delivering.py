@@ -1,0 +1,48 @@
+"""Writing a result only if it computes what its source does."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from shardwright.api import models
+from shardwright.api.models import ModelLike
+from shardwright.dimensions import DimSizes
+from shardwright.files import PathLike, staged
+from shardwright.validation.results import Report, ValidationFailed
+
+
+def save_validated(
+    source: ModelLike,
+    result: Any,
+    path: PathLike,
+    *,
+    force: bool,
+    validate: bool = True,
+    dims: DimSizes | None = None,
+    external_data: bool | None = None,
+    **options: Any,
+) -> Report | None:
+    """Write a model or a partition to a draft, validate the draft, and only then move it to `path`.
+
+    `source` is the reference, and `options` are those of `sw.validate`. With `expect` among them,
+    the draft is compared with that instead. A mismatch raises `ValidationFailed`.
+    """
+    is_partition = hasattr(result, "save")
+    if not is_partition:
+        result = models.load(result)
+        models._protect_source(result, Path(path))
+    with staged(path, force=force) as draft:
+        if is_partition:
+            result.save(draft)
+        else:
+            models.write(result, draft, external_data=external_data)
+        if not validate:
+            return None
+        from shardwright.api import validating  # onnxruntime is loaded only if it is needed
+
+        pair = (draft, None) if options.get("expect") is not None else (source, draft)
+        report = validating.validate(*pair, dims=dims, **options)
+        if not report.passed:
+            raise ValidationFailed(f"{path} was not written, because it failed validation.", report)
+        return report

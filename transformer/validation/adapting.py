@@ -1,0 +1,79 @@
+"""The two changes that a model may need before it can be compared: seeds, and wider types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from shardwright.formats.onnx_reader import replace_tensors, tensors
+from shardwright.graph.nodes import all_graphs, all_values, bodies, is_random
+
+Seeds = Callable[[ir.Node], int]
+
+_BFLOAT16, _FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+
+
+def random_nodes(model: ir.Model) -> list[ir.Node]:
+    """The nodes that draw random numbers, in subgraphs too."""
+    return [node for node in model.graph.all_nodes() if is_random(node) and not bodies(node)]
+
+
+def draw_numbers(model: ir.Model, reference: ir.Model | None = None) -> dict[str | None, int]:
+    """A number for each random value, which it shares with its counterpart in the reference.
+
+    Counterparts have one name or, failing that, the same rank among the rest.
+    """
+    names = [node.outputs[0].name for node in random_nodes(model)]
+    theirs = draw_numbers(reference) if reference else {}
+    unused = (number for name, number in theirs.items() if name not in names)
+    return {
+        name: theirs[name] if name in theirs else next(unused, len(theirs) + index)
+        for index, name in enumerate(names)
+    }
+
+
+def seed_for(seed: int, number: int) -> int:
+    """The seed of one random value. It is small, since the attribute is a float32."""
+    return int(np.random.default_rng([seed, number]).integers(1, 1 << 24))
+
+
+def set_seeds(model: ir.Model, seeds: Seeds) -> None:
+    """Make every random op draw the same numbers in each new session."""
+    for node in random_nodes(model):
+        if node.op_type == "Dropout":
+            node.attributes.add(ir.AttrInt64("seed", seeds(node)))
+        else:
+            node.attributes.add(ir.AttrFloat32("seed", seeds(node)))
+
+
+def widen_bfloat16(model: ir.Model) -> bool:
+    """Compute in float32 what onnxruntime has no bfloat16 kernels for. True if there was any."""
+    values = [value for graph in all_graphs(model) for value in all_values(graph)]
+    typed = [value for value in values if value.dtype == _BFLOAT16]
+    makers = [
+        (node, name)
+        for node in model.graph.all_nodes()
+        for name in ("to", "dtype", "output_dtype")
+        if name in node.attributes and node.attributes[name].value == _BFLOAT16
+    ]
+    if not typed and not makers and all(t.dtype != _BFLOAT16 for t in tensors(model)):
+        return False
+    replace_tensors(model, _wider)
+    for value in typed:
+        value.dtype = _FLOAT
+    for node, name in makers:
+        node.attributes.add(ir.AttrInt64(name, _FLOAT))
+    return True
+
+
+def _wider(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if tensor.dtype != _BFLOAT16:
+        return tensor
+    return ir.LazyTensor(
+        lambda: ir.Tensor(tensor.numpy().astype(np.float32)),
+        _FLOAT,
+        ir.Shape(tensor.shape.numpy()),
+        name=tensor.name,
+    )
