@@ -122,11 +122,7 @@ class Regions:
         Any other value that they need becomes an input, after the sources. A target that depends
         on no source is computed from the graph's inputs.
         """
-        given = set(sources)
-        reached = set(given)
-        for node in self._graph:
-            if not reached.isdisjoint(reads(node)):
-                reached.update(node.outputs)
+        given, reached = set(sources), self.reached_from(sources)
         nodes = self._ancestors([t for t in targets if t not in reached], given)
         nodes |= self._ancestors(targets, given, within=reached | self._constants)
         return self.of(nodes, inputs=sources, outputs=targets)
@@ -136,6 +132,20 @@ class Regions:
         inside = set(nodes)
         read = [value for node in inside for value in reads(node)]
         return inside | self._ancestors(read, set(), within=self._constants)
+
+    def hull(self, nodes: Iterable[ir.Node]) -> set[ir.Node]:
+        """These nodes, other than constants, and all on the paths between them."""
+        inside = {node for node in nodes if not self._constants.issuperset(node.outputs)}
+        results = [value for node in inside for value in node.outputs]
+        return self._ancestors(results, set(), within=self.reached_from(results))
+
+    def reached_from(self, values: Iterable[ir.Value]) -> set[ir.Value]:
+        """These values, and all that depend on them."""
+        reached = set(values)
+        for node in self._graph:
+            if not reached.isdisjoint(reads(node)):
+                reached.update(node.outputs)
+        return reached
 
     @cached_property
     def _constants(self) -> set[ir.Value]:

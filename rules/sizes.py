@@ -1,0 +1,90 @@
+"""Freezing and renaming a model's symbolic dimensions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from numbers import Integral
+
+import onnx_ir as ir
+
+from shardwright.errors import ShardwrightError, nearest
+from shardwright.graph.shapes.inference import infer_shapes
+from shardwright.graph.values import DECLARED, dims
+from shardwright.sharding import sizes as sz
+
+_WORD = re.compile(r"[^\W\d][\w.]*")
+
+
+def change_dims(model: ir.Model, fixed: Mapping[str, int], renamed: Mapping[str, str]) -> None:
+    """Give dimensions of a model with inferred shapes a size or another name, and infer again.
+
+    Both use the names that the model has now. An input's nameless dimension answers to `NAME_AXIS`.
+    """
+    graph = model.graph
+    on_inputs = [name for value in graph.inputs for name in _symbols(value) if name]
+    on_outputs = [d for value in graph.outputs for d in _labels(value) or () if isinstance(d, str)]
+    _check(fixed, renamed, on_inputs, on_outputs)
+    changes: dict[str, int | str] = {**{name: int(n) for name, n in fixed.items()}, **renamed}
+
+    def changed(label: int | str | None) -> int | str | None:
+        if not isinstance(label, str):
+            return label
+        if label in changes:
+            return changes[label]
+        text = _WORD.sub(lambda word: str(changes.get(word[0], word[0])), label)
+        return label if text == label else _evaluated(text)
+
+    for value in graph.inputs:
+        if (labels := _labels(value)) is not None and value.shape is not None:
+            pairs = zip(_symbols(value), labels, strict=True)
+            value.shape = ir.Shape([changed(s if s in changes else label) for s, label in pairs])
+    for value in graph.outputs:
+        if (labels := _labels(value)) is not None and not value.is_graph_input():
+            value.shape = ir.Shape([changed(label) for label in labels])
+    infer_shapes(model)
+
+
+def _symbols(value: ir.Value) -> list[str | None]:
+    return [sz.symbol_name(size) for size in dims(value) or [0] * len(value.shape or ())]
+
+
+def _labels(value: ir.Value) -> list[int | str | None] | None:
+    shape: ir.Shape | None = value.meta.get(DECLARED) if value.shape is None else value.shape
+    return None if shape is None else [d if isinstance(d, int) else d.value for d in shape]
+
+
+def _evaluated(text: str) -> int | str:
+    """A label such as `past + seq` is a number once all its names are."""
+    try:
+        size = sz.parse_size(text)
+    except ShardwrightError:
+        return text
+    return size if isinstance(size, int) and size >= 0 else text
+
+
+def _check(
+    fixed: Mapping[str, int], renamed: Mapping[str, str], inputs: list[str], outputs: list[str]
+) -> None:
+    problems = []
+    for name, size in fixed.items():
+        if name in outputs and name not in inputs:
+            problems.append(
+                f"--fix-dim: only an output has the dimension {name!r}, and the inputs decide its "
+                f"size. Fix theirs. {nearest('', inputs)}"
+            )
+        elif name not in inputs:
+            problems.append(f"--fix-dim: there is no dimension {name!r}. {nearest(name, inputs)}")
+        elif not isinstance(size, Integral) or not 0 <= size < 2**62:
+            problems.append(f"--fix-dim: {name!r} cannot be {size!r}. Give a size of 0 or more.")
+    for old, new in renamed.items():
+        if old not in (known := [*inputs, *outputs]):
+            problems.append(f"--rename-dim: there is no dimension {old!r}. {nearest(old, known)}")
+        elif old in fixed:
+            problems.append(f"{old!r} is both fixed and renamed. Choose one.")
+        elif not isinstance(new, str) or not re.search(r"[^\W\d]", new):
+            problems.append(
+                f"--rename-dim: {new!r} is not a name. To give {old!r} a size, use --fix-dim."
+            )
+    if problems:
+        raise ShardwrightError("\n".join(problems))
