@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, Protocol, cast, overload
 
@@ -11,10 +13,15 @@ import onnx
 import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError, nearest
+from shardwright.graph.definitions import attribute_types, formals, newest_inputs, parameter_names
 from shardwright.graph.names import Names
-from shardwright.graph.nodes import input_names, schema
+from shardwright.graph.nodes import bodies, input_names, schema
+from shardwright.graph.promotion import common_type, natural_type
 from shardwright.graph.shapes.inference import infer_node
 from shardwright.graph.values import constant
+
+DEFAULT_OPSET = 21
+"""For a model that has no standard op yet."""
 
 
 class Op(Protocol):
@@ -29,8 +36,9 @@ class Op(Protocol):
 class Builder:
     """Collects new nodes in `nodes`, in order, for the caller to put into a graph.
 
-    Python numbers and lists become constants of the type that the op expects. A setting such as
-    `axes` becomes an attribute or an input, as the opset has it. `domain=` names another domain.
+    Python numbers and lists become constants of the type that the op expects, and operands that
+    must agree in type are cast to a common one. A setting such as `axes` becomes an attribute or an
+    input, as the opset has it. `domain=` names another domain.
     """
 
     def __init__(self, opsets: Mapping[str, int], names: Names, *, infer: bool = True) -> None:
@@ -39,14 +47,15 @@ class Builder:
         self.names = names
         self.nodes: list[ir.Node] = []
         self._infer = infer
+        self._settled = dict(opsets)
 
     @property
     def opset(self) -> int:
         """The version of the standard domain."""
-        return self.opsets.get("", 1)
+        return self.opsets.get("", DEFAULT_OPSET)
 
     def __getattr__(self, op_type: str) -> Op:
-        if not op_type[:1].isupper():
+        if op_type.startswith("_"):
             raise AttributeError(op_type)
 
         def build(*inputs: Any, outputs: int | None = None, domain: str = "", **rest: Any) -> Any:
@@ -60,18 +69,21 @@ class Builder:
     ) -> ir.Value:
         """A constant of that type, or of the type of `like`. Python floats default to float32."""
         dtype = dtype or (like.dtype if like is not None else None)
-        if isinstance(value, ir.TensorProtocol):
-            tensor = value
-        elif dtype is not None:
-            tensor = ir.Tensor(np.asarray(value).astype(dtype.numpy()), dtype)
-        else:
-            array = np.asarray(value)
-            plain_floats = array.dtype == np.float64 and not hasattr(value, "dtype")
-            tensor = ir.Tensor(array.astype(np.float32) if plain_floats else array)
-        made = self.add("", "Constant", [], [ir.AttrTensor("value", tensor)]).outputs[0]
+        # Where `like` has no known type, it may be float64: lose no digits before the cast.
+        wide = like is not None and isinstance(value, float) and float(np.float32(value)) != value
+        tensor = _tensor(value, dtype or (ir.DataType.DOUBLE if wide else natural_type(value)))
+        made = self._append("", "Constant", [], [ir.AttrTensor("value", tensor)], 1).outputs[0]
         made.type, made.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
         if dtype is None and like is not None:
             return self.CastLike(made, like)
+        return made
+
+    def copy(self, node: ir.Node, inputs: Sequence[ir.Value | None] | None = None) -> ir.Node:
+        """A node like this one, on the same operands or on others."""
+        attributes = [copy_attribute(attribute) for attribute in node.attributes.values()]
+        operands = node.inputs if inputs is None else inputs
+        made = self.add(node.domain, node.op_type, operands, attributes, len(node.outputs))
+        made.overload = node.overload
         return made
 
     def node(
@@ -85,21 +97,19 @@ class Builder:
     ) -> ir.Node:
         """Build an op by name. Settings that are None are left out."""
         given = {name: value for name, value in (settings or {}).items() if value is not None}
-        version = self._version(op_type, domain, frozenset(given))
-        definition, formals = (
-            schema(op_type, version, domain),
-            input_names(op_type, version, domain),
-        )
-        operands, attributes = list(inputs), []
+        operands = list(inputs)
+        version = self.opsets.get(domain, 1) if domain else self._version(op_type, operands, given)
+        definition = schema(op_type, version, domain)
+        names, attributes = input_names(op_type, version, domain), []
         for name, value in given.items():
-            if name in formals and name not in _attribute_types(definition):
-                index = formals.index(name)
+            if name in names and name not in attribute_types(definition):
+                index = names.index(name)
                 operands += [None] * (index + 1 - len(operands))
                 operands[index] = value
             else:
                 attributes.append(_attribute(name, value, definition))
         count = outputs or (max(definition.min_output, 1) if definition else 1)
-        return self.add(domain, op_type, self._values(operands, definition), attributes, count)
+        return self.add(domain, op_type, self._legalize(operands, definition), attributes, count)
 
     def add(
         self,
@@ -110,75 +120,181 @@ class Builder:
         outputs: int = 1,
     ) -> ir.Node:
         """Add a node exactly as given."""
-        results = [ir.Value(name=self.names.fresh(op_type.lower())) for _ in range(outputs)]
-        name, version = self.names.fresh(op_type), self.opsets.setdefault(domain, 1)
-        node = ir.Node(
-            domain, op_type, inputs, attributes, outputs=results, name=name, version=version
-        )
-        self.nodes.append(node)
+        node = self._append(domain, op_type, inputs, attributes, outputs)
         if self._infer:
             infer_node(node)
         return node
 
-    def _version(self, op_type: str, domain: str, settings: frozenset[str]) -> int:
-        if not domain:
-            self.opsets[""] = _first_opset(op_type, self.opset, settings)
-        return self.opsets.get(domain, 1)
+    def take(self) -> list[ir.Node]:
+        """The nodes so far, which the caller has put into a graph. The builder starts afresh."""
+        nodes, self.nodes, self._settled = self.nodes, [], dict(self.opsets)
+        return nodes
 
-    def _values(
-        self, operands: Sequence[Any], definition: onnx.defs.OpSchema | None
+    def discard(self) -> None:
+        """Drop the nodes built since `take`, as if they had never been."""
+        while self.nodes:
+            detach(self.nodes.pop())
+        if self.opsets != self._settled:
+            self.opsets = dict(self._settled)
+
+    def _append(
+        self,
+        domain: str,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        attributes: Sequence[ir.Attr],
+        outputs: int,
+    ) -> ir.Node:
+        results = [ir.Value(name=self.names.fresh(op_type.lower())) for _ in range(outputs)]
+        name = self.names.fresh(op_type)
+        version = self.opsets.setdefault(domain, 1 if domain else DEFAULT_OPSET)
+        node = ir.Node(
+            domain, op_type, inputs, attributes, outputs=results, name=name, version=version
+        )
+        self.nodes.append(node)
+        return node
+
+    def _version(self, op_type: str, operands: list[Any], given: dict[str, Any]) -> int:
+        """Settle the opset for a standard op. Operands that are attributes there move to `given`."""
+        latest, definition = newest_inputs(op_type), schema(op_type, self.opset)
+        while definition and definition.max_input < len(operands) <= len(latest):
+            if (last := operands.pop()) is not None:
+                given[latest[len(operands)]] = last
+        computed = [n for n, x in given.items() if isinstance(x, ir.Value) and constant(x) is None]
+        types = tuple([x.dtype if isinstance(x, ir.Value) else None for x in operands])
+        version = _first_opset(op_type, self.opset, frozenset(given), frozenset(computed), types)
+        self.opsets[""] = version
+        return version
+
+    def _legalize(
+        self, operands: list[Any], definition: onnx.defs.OpSchema | None
     ) -> list[ir.Value | None]:
-        if all(x is None or isinstance(x, ir.Value) for x in operands):
-            return list(operands)
-        formals = _formal_types(definition) or [("", None)]
-        kinds = [formals[min(index, len(formals) - 1)] for index in range(len(operands))]
-        pairs = list(zip(kinds, operands, strict=True))
-        peers = {kind: x for (kind, _), x in pairs if kind and isinstance(x, ir.Value)}
-        return [
-            x
-            if x is None or isinstance(x, ir.Value)
-            else self.constant(x, like=peers.get(kind), dtype=only)
-            for (kind, only), x in pairs
-        ]
+        """Make constants of literals, and give one type to operands that must share one."""
+        asked = formals(definition, len(operands))
+        groups: dict[str | int, list[int]] = {}
+        for index, x in enumerate(operands):
+            if x is not None:
+                groups.setdefault(asked[index].group or index, []).append(index)
+        for members in groups.values():
+            values = [operands[i] for i in members if isinstance(operands[i], ir.Value)]
+            literals = [operands[i] for i in members if not isinstance(operands[i], ir.Value)]
+            types = dict.fromkeys(v.dtype for v in values if type(v.type) is ir.TensorType)
+            if not literals and len(types) < 2:
+                continue
+            allowed = asked[members[0]].types
+            dtype = next(iter(allowed)) if len(allowed) == 1 else None
+            if dtype is None and (types or not values):
+                dtype = common_type(filter(None, types), literals)
+                if not values and ir.DataType.FLOAT in allowed and dtype not in allowed:
+                    dtype = ir.DataType.FLOAT
+            for index in members:
+                if not isinstance(x := operands[index], ir.Value):
+                    operands[index] = self.constant(x, like=next(iter(values), None), dtype=dtype)
+                elif x.dtype not in (None, dtype):
+                    operands[index] = self.Cast(x, to=dtype)
+        return operands
+
+
+def detach(node: ir.Node) -> None:
+    """Make a node, and its subgraphs, no longer count as users of anything."""
+    # replace_input_with copies all the inputs for each one: quadratic for a wide Concat.
+    for index, value in enumerate(node.inputs):
+        if value is not None:
+            value._remove_usage(node, index)
+    node._inputs = (None,) * len(node.inputs)
+    for body in bodies(node) if node.attributes else ():
+        for inner in body:
+            detach(inner)
+
+
+def copy_attribute(attribute: ir.Attr) -> ir.Attr:
+    """An attribute for another node. Only subgraphs cannot be shared."""
+    if attribute.is_ref():
+        return attribute
+    if attribute.type == ir.AttributeType.GRAPH:
+        return ir.AttrGraph(attribute.name, attribute.value.clone(allow_outer_scope_values=True))
+    if attribute.type == ir.AttributeType.GRAPHS:
+        graphs = [graph.clone(allow_outer_scope_values=True) for graph in attribute.value]
+        return ir.AttrGraphs(attribute.name, graphs)
+    return attribute
+
+
+def _tensor(value: Any, dtype: ir.DataType) -> ir.TensorProtocol:
+    if isinstance(value, ir.TensorProtocol):
+        return value
+    if dtype == ir.DataType.STRING:
+        array = np.asarray(value)
+        return ir.StringTensor(np.char.encode(array, "utf-8") if array.dtype.kind == "U" else array)
+    return ir.Tensor(np.asarray(value).astype(dtype.numpy()), dtype)
 
 
 @cache
-def _first_opset(op_type: str, current: int, settings: frozenset[str]) -> int:
+def _first_opset(
+    op_type: str,
+    current: int,
+    settings: frozenset[str],
+    computed: frozenset[str],
+    types: tuple[ir.DataType | None, ...],
+) -> int:
+    """The first opset with these settings, the `computed` ones as inputs, and if any, the types."""
+    possible = []
     for version in range(current, max(onnx.defs.onnx_opset_version(), current) + 1):
-        found = schema(op_type, version)
-        if found and settings <= {*found.attributes, *input_names(op_type, version)}:
-            return version
-    if found is None:
-        ops = (known.name for known in onnx.defs.get_all_schemas())
-        raise ShardwrightError(f"ONNX has no op {op_type!r}. {nearest(op_type, ops)}")
-    known = [*found.attributes, *input_names(op_type, version)]
-    wrong = min(settings - set(known), default=min(settings))
-    raise ShardwrightError(f"{op_type} has no setting {wrong!r}. {nearest(wrong, known)}")
-
-
-@cache
-def _formal_types(definition: onnx.defs.OpSchema | None) -> list[tuple[str, ir.DataType | None]]:
-    """Each input's type variable, and its type if only one is allowed."""
-    found = []
-    for formal in definition.inputs if definition else ():
-        (first, *others) = formal.types
-        name = first.removeprefix("tensor(").removesuffix(")").upper()
-        found.append((formal.type_str, None if others else ir.DataType.__members__.get(name)))
-    return found
-
-
-@cache
-def _attribute_types(definition: onnx.defs.OpSchema | None) -> dict[str, ir.AttributeType]:
-    attributes = definition.attributes if definition else {}
-    return {name: ir.AttributeType(a.type.value) for name, a in attributes.items()}
+        found, inputs = schema(op_type, version), set(input_names(op_type, version))
+        if found and settings <= {*found.attributes, *inputs} and computed <= inputs:
+            pairs = zip(types, formals(found, len(types)), strict=True)
+            if all(dtype is None or not f.types or dtype in f.types for dtype, f in pairs):
+                return version
+            possible.append(version)
+    if possible:
+        return possible[0]
+    known = parameter_names(op_type)
+    if unknown := settings - set(known):
+        wrong = min(unknown)
+        raise ShardwrightError(f"{op_type} has no setting {wrong!r}. {nearest(wrong, known)}")
+    if fixed := computed - inputs:
+        raise ShardwrightError(f"{min(fixed)!r} is an attribute of {op_type}: give a constant.")
+    raise ShardwrightError(
+        f"no {op_type} from opset {current} on has all of {', '.join(sorted(settings))}."
+    )
 
 
 def _attribute(name: str, value: Any, definition: onnx.defs.OpSchema | None) -> ir.Attr:
-    kind = _attribute_types(definition).get(name)
+    kind = attribute_types(definition).get(name)
+    if isinstance(value, ir.Attr):
+        return ir.Attr(name, value.type, value.value, value.ref_attr_name)
     if isinstance(value, ir.Value) and (value := constant(value)) is None:
         raise ShardwrightError(f"{name!r} is an attribute at this opset: give a constant.")
     if isinstance(value, np.ndarray | np.generic):
         value = ir.Tensor(np.asarray(value)) if kind == ir.AttributeType.TENSOR else value.tolist()
-    if kind == ir.AttributeType.FLOAT and isinstance(value, int):
-        value = float(value)
+    if kind in (ir.AttributeType.INT, ir.AttributeType.FLOAT):
+        return ir.Attr(name, kind, np.asarray(value).item())
+    if kind in (ir.AttributeType.INTS, ir.AttributeType.FLOATS):
+        return ir.Attr(name, kind, [value] if isinstance(value, int | float) else value)
     return ir.convenience.convert_attribute(name, value, kind)
+
+
+_active: ContextVar[Builder] = ContextVar("builder")
+
+
+class _Operators:
+    """Passes `x + y` on values to the builder of the rule that this thread is running."""
+
+    def __getattr__(self, op_type: str) -> Op:
+        if op_type.startswith("_") or (builder := _active.get(None)) is None:
+            raise AttributeError(f"{op_type}: operators on values work only inside a rule")
+        return cast(Op, getattr(builder, op_type))
+
+
+_OPERATORS: Any = _Operators()
+
+
+@contextmanager
+def with_operators(builder: Builder) -> Iterator[None]:
+    """Let `+`, `-`, `*` and `/` on values build their nodes with this builder."""
+    token, previous = _active.set(builder), ir.set_value_magic_handler(_OPERATORS)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+        if previous is not None:  # Otherwise ours stays: another thread may be using it.
+            ir.set_value_magic_handler(previous)

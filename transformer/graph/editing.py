@@ -7,58 +7,92 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from shardwright.graph.builder import Builder
+from shardwright.graph.builder import detach as detach
 from shardwright.graph.nodes import bodies, reads
-from shardwright.graph.values import SHARDING, STAGE, sharding_of
+from shardwright.graph.values import CONTENTS, SHARDING, STAGE, sharding_of
 
 
 def replace(node: ir.Node, results: Sequence[ir.Value | None], op: Builder) -> None:
-    """Put the builder's nodes in a node's place, and `results` in the place of its outputs.
+    """Put the builder's nodes in a node's place, and `results` in the place of its outputs."""
+    pairs = zip(node.outputs, results, strict=False)
+    redirect([(old, new) for old, new in pairs if new is not None], op, like=node, before=node)
+    remove(node)
+
+
+def redirect(
+    pairs: Iterable[tuple[ir.Value, ir.Value]], op: Builder, *, like: ir.Node, before: ir.Node
+) -> None:
+    """Insert the builder's nodes, and make the readers of each old value read its new one.
 
     A new value takes over the old one's name. An existing value keeps its own, behind an Identity
-    if the old one was a graph output or had another sharding.
+    if the old one was a graph output or had another sharding. The new nodes get the metadata and
+    the stage of `like`, and the one that makes the first result gets its name.
     """
-    graph = node.graph
+    graph, heir = before.graph, None
     assert graph is not None
     unnamed = {value for new in op.nodes for value in new.outputs}
-    for old, result in zip(node.outputs, results, strict=False):
-        if result is None:
-            continue
-        pinned = old.is_graph_output() or sharding_of(old) not in (None, sharding_of(result))
-        if result not in unnamed and pinned:
+    for old, result in pairs:
+        if not old.name and not is_used(old):
+            continue  # an optional result that was left out
+        if result in unnamed and sharding_of(result) is not None:
+            pinned = sharding_of(old) not in (None, sharding_of(result))
+        else:
+            pinned = result not in unnamed and is_pinned(old, result)
+        if pinned:
             result = op.Identity(result)
             unnamed.add(result)
         if result in unnamed:
             unnamed.remove(result)
-            _inherit(result, old)
-        old.replace_all_uses_with(result, replace_graph_outputs=True)
+            inherit(result, old)
+            heir = heir or result.producer()
+        move_uses(old, result)
     for new in op.nodes:
-        for key, text in node.metadata_props.items():
+        for key, text in like.metadata_props.items():
             new.metadata_props.setdefault(key, text)
-        if STAGE in node.meta:
-            new.meta[STAGE] = node.meta[STAGE]
-    if op.nodes:
-        op.nodes[-1].name, op.nodes[-1].doc_string = node.name, node.doc_string
-    graph.insert_before(node, op.nodes)
-    remove(node)
+        if STAGE in like.meta:
+            new.meta.setdefault(STAGE, like.meta[STAGE])
+    if heir is not None:
+        heir.name, heir.doc_string = like.name or heir.name, like.doc_string
+    graph.insert_before(before, op.nodes)
 
 
-def _inherit(new: ir.Value, old: ir.Value) -> None:
+def is_pinned(old: ir.Value, new: ir.Value) -> bool:
+    """Whether an existing value cannot simply stand in for another: a name or sharding is lost."""
+    return old.is_graph_output() or sharding_of(old) not in (None, sharding_of(new))
+
+
+def inherit(new: ir.Value, old: ir.Value) -> None:
+    """Give a value the name of the one that it replaces, and all that is known about that."""
     new.name, new.doc_string = old.name, old.doc_string
     new.type = new.type or old.type
-    if old.shape is not None:
+    if old.shape is not None and not _contradict(new.shape, old.shape):
         new.shape = old.shape
-    new.metadata_props.update(old.metadata_props)
-    if SHARDING in old.meta:
-        new.meta[SHARDING] = old.meta[SHARDING]
+    if old.metadata_props:
+        new.metadata_props.update(old.metadata_props)
+    for key, entry in old.meta.items():
+        if key != CONTENTS and (key != SHARDING or new.shape is old.shape):
+            new.meta[key] = entry
 
 
-def detach(node: ir.Node) -> None:
-    """Make a node, and its subgraphs, no longer count as users of anything."""
-    for index in range(len(node.inputs)):
-        node.replace_input_with(index, None)
-    for body in bodies(node):
-        for inner in body:
-            detach(inner)
+def _contradict(a: ir.Shape | None, b: ir.Shape) -> bool:
+    if a is None or len(a) != len(b):
+        return a is not None
+    pairs = zip(a, b, strict=True)
+    return any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in pairs)
+
+
+def move_uses(old: ir.Value, new: ir.Value) -> None:
+    """Make every node that reads one value, and the graph that returns it, use another."""
+    while old.is_graph_output() and old.graph is not None:
+        old.graph.outputs[old.graph.outputs.index(old)] = new
+    for reader, index in old.uses():
+        if reader.device_configurations:
+            reader.replace_input_with(index, new)
+            continue
+        # replace_input_with loops over all the inputs in Python: too slow for a wide Concat.
+        reader._inputs = (*reader._inputs[:index], new, *reader._inputs[index + 1 :])
+        old._remove_usage(reader, index)
+        new._add_usage(reader, index)
 
 
 def remove(node: ir.Node) -> None:
@@ -75,12 +109,19 @@ def is_used(value: ir.Value) -> bool:
     return bool(value._uses) or value.is_graph_output()
 
 
-def remove_if_unused(values: Iterable[ir.Value]) -> None:
+def remove_with_operands(node: ir.Node) -> list[ir.Node]:
+    """Remove a node, and whatever only it needed. Return the others that went."""
+    operands = reads(node)
+    remove(node)
+    return remove_if_unused(operands)
+
+
+def remove_if_unused(values: Iterable[ir.Value]) -> list[ir.Node]:
     """Remove whatever made these values, and what made its inputs in turn, if nothing needs it."""
-    pending = list(values)
+    pending, removed = list(values), []
     while pending:
         value = pending.pop()
-        if (graph := value.graph) is None or is_used(value):
+        if is_used(value) or (graph := value.graph) is None:
             continue
         if (node := value.producer()) is None:
             if value.is_initializer() and not value.is_graph_input() and value.name:
@@ -88,6 +129,8 @@ def remove_if_unused(values: Iterable[ir.Value]) -> None:
         elif not any(map(is_used, node.outputs)):
             pending += reads(node)
             remove(node)
+            removed.append(node)
+    return removed
 
 
 def remove_dead_code(graph: ir.Graph) -> None:
