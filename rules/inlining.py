@@ -14,11 +14,7 @@ from shardwright.graph.nodes import all_values, operand, stamp_versions
 from shardwright.graph.values import SHARDING, sharding_of
 from shardwright.rewriting.passes import model_rule
 from shardwright.rewriting.rule import Declined, decline
-from shardwright.rewriting.scopes import callers_first, nodes_in
-
-MOST_NODES = 5_000_000
-"""Nested calls multiply, so a file of a few kilobytes can stand for more than memory holds."""
-
+from shardwright.rewriting.scopes import check_inlined_size, nodes_in
 
 @model_rule("inline")
 def inline_functions(model: ir.Model) -> int | Declined:
@@ -34,7 +30,7 @@ def inline(model: ir.Model) -> int:
     functions = model.functions
     if not functions:
         return 0
-    _check_size(model)
+    check_inlined_size(model)
     for function in functions.values():
         for domain, version in function.opset_imports.items():
             model.opset_imports.setdefault(domain, version)
@@ -45,9 +41,7 @@ def inline(model: ir.Model) -> int:
         call = pending.pop()
         if call.graph is None or (called := functions.get(call.op_identifier())) is None:
             continue
-        operands = [
-            _passed(operand(call, i), formal, op) for i, formal in enumerate(called.inputs)
-        ]
+        operands = [_passed(operand(call, i), formal, op) for i, formal in enumerate(called.inputs)]
         results = paste(called.graph, operands, op, {**called.attributes, **call.attributes})
         _check_call(call, called, results)
         editing.replace(call, results, op)
@@ -61,24 +55,11 @@ def inline(model: ir.Model) -> int:
     return count
 
 
-def _check_size(model: ir.Model) -> None:
-    sizes: dict[ir.OperatorIdentifier, int] = {}
-
-    def size(graph: ir.Graph) -> int:
-        return sum(sizes.get(node.op_identifier(), 0) + 1 for node in nodes_in(graph))
-
-    for function in reversed(callers_first(model)):
-        sizes[function.identifier()] = size(function.graph)
-    if (total := size(model.graph)) > MOST_NODES:
-        raise ShardwrightError(
-            f"inlining the model's functions would make {total:,} nodes, and the limit is "
-            f"{MOST_NODES:,}. Export it with loops in place of nested calls."
-        )
-
-
 def _check_call(call: ir.Node, called: ir.Function, results: Sequence[ir.Value | None]) -> None:
     given = [*results, *[None] * len(call.outputs)]
-    unmet = any(new is None and editing.is_used(old) for old, new in zip(call.outputs, given, strict=False))
+    unmet = any(
+        new is None and editing.is_used(old) for old, new in zip(call.outputs, given, strict=False)
+    )
     if unmet or len(call.inputs) > len(called.inputs):
         raise ShardwrightError(
             f"the node {call.name!r} calls {called.name} with {len(call.inputs)} inputs and "
@@ -117,7 +98,10 @@ def paste(
 
     def copy_graph(graph: ir.Graph) -> ir.Graph:
         inputs = [copy_value(value) for value in graph.inputs]
-        weights = [copies.get(v) if v in graph.inputs else copy_value(v) for v in graph.initializers.values()]
+        weights = [
+            copies.get(v) if v in graph.inputs else copy_value(v)
+            for v in graph.initializers.values()
+        ]
         nodes = [copy_node(node) for node in graph]
         outputs = [copies.get(value) or value for value in graph.outputs]
         return ir.Graph(

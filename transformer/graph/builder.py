@@ -155,7 +155,7 @@ class Builder:
         return node
 
     def _version(self, op_type: str, operands: list[Any], given: dict[str, Any]) -> int:
-        """Settle the opset for a standard op. Operands that are attributes there move to `given`."""
+        """Settle a standard op's opset. Operands that are attributes there move to `given`."""
         latest, definition = newest_inputs(op_type), schema(op_type, self.opset)
         while definition and definition.max_input < len(operands) <= len(latest):
             if (last := operands.pop()) is not None:

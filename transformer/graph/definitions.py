@@ -79,8 +79,8 @@ def required_attributes(op_type: str, version: int, domain: str = "") -> frozens
 @cache
 def attribute_types(definition: OpSchema | None) -> dict[str, ir.AttributeType]:
     """The type of each attribute."""
-    attributes = definition.attributes if definition else {}
-    return {name: ir.AttributeType(a.type.value) for name, a in attributes.items()}
+    attributes: dict[str, Any] = definition.attributes if definition else {}
+    return {name: ir.AttributeType(int(a.type)) for name, a in attributes.items()}
 
 
 @cache

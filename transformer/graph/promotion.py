@@ -20,7 +20,9 @@ def _join(a: ir.DataType, b: ir.DataType) -> ir.DataType:
     if a.is_floating_point() != b.is_floating_point():
         return a if a.is_floating_point() else b
     if a.is_floating_point():
-        return ir.DataType.FLOAT if a.bitwidth == b.bitwidth else max(a, b, key=lambda t: t.bitwidth)
+        return (
+            ir.DataType.FLOAT if a.bitwidth == b.bitwidth else max(a, b, key=lambda t: t.bitwidth)
+        )
     return ir.DataType.from_numpy(np.promote_types(a.numpy(), b.numpy()))
 
 

@@ -22,7 +22,7 @@ from shardwright.rewriting.scopes import Scope, infer_everywhere, nodes_in, scop
 RaiseOpset = Callable[[ir.Model, int], object]
 
 _DEEPEST = 200
-"""Rewrites in a row that consume only what rewrites made, past which the rules are taken to loop."""
+"""Rewrites in a row that consume only what rewrites made; past this, the rules loop."""
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -283,7 +283,7 @@ def _check_replacement(pairs: Mapping[ir.Value, ir.Value], op: Builder) -> None:
         if old.producer() is None:
             raise ShardwrightError(f"it replaces {old.name!r}, which is no node's result.")
     for value in _read_by(op.nodes):
-        if value in pairs:
+        if value is not None and value in pairs:
             raise ShardwrightError(
                 f"the replacement reads {value.name!r}, which it replaces. To build on a node's "
                 "result, use op.copy(node) in a rule with once=True."

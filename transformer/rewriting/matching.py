@@ -13,7 +13,15 @@ from shardwright.graph.definitions import newest_inputs
 from shardwright.graph.nodes import input_names, is_random, operand, opset
 from shardwright.graph.shapes.sizes import BROADCASTING_OPS
 from shardwright.graph.values import constant
-from shardwright.rewriting.patterns import Call, Pattern, Result, Term, Variable, children, is_number
+from shardwright.rewriting.patterns import (
+    Call,
+    Pattern,
+    Result,
+    Term,
+    Variable,
+    children,
+    is_number,
+)
 from shardwright.rewriting.settings import read_setting, same_setting, unexpected_setting
 
 Bound = dict[Any, Any]

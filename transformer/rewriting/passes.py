@@ -12,7 +12,7 @@ import msgspec
 
 from shardwright.errors import ShardwrightError
 from shardwright.rewriting.driver import Rewriter
-from shardwright.rewriting.rule import Declined, Rule
+from shardwright.rewriting.rule import ANY_OP, Declined, Rule
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Pass:
     run: Callable[..., object]
     options: Mapping[str, Any] = field(default_factory=dict)
     """The type of each keyword. Users write `from_` as `from`, and `a_b` as `a-b`."""
+    op_types: tuple[str, ...] = ()
+    """The ops at which its node rules are tried."""
 
     @property
     def option_names(self) -> dict[str, str]:
@@ -53,7 +55,8 @@ def _read(name: str, value: Any, kind: Any) -> Any:
 
 def rule_set(name: str, doc: str, rules: Sequence[Rule]) -> Pass:
     """Node rules that are applied together, until none matches."""
-    return Pass(name, doc, lambda rewriter: rewriter.apply(rules))
+    roots = dict.fromkeys(x for rule in rules for x in rule.op_types if x != ANY_OP)
+    return Pass(name, doc, lambda rewriter: rewriter.apply(rules), op_types=tuple(roots))
 
 
 def model_rule(name: str) -> Callable[[Callable[..., int | Declined]], Pass]:

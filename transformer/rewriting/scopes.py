@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
+from shardwright.errors import ShardwrightError
 from shardwright.graph.nodes import bodies, operand
 from shardwright.graph.shapes.inference import DECLARED_DOMAINS, infer_node, infer_shapes
 from shardwright.graph.values import Dims, dims, shape_of
@@ -15,6 +16,9 @@ from shardwright.sharding import sizes as sz
 from shardwright.sharding.sizes import Size
 
 Scope = ir.Model | ir.Function
+
+MOST_NODES = 2_000_000
+"""Nested calls multiply, so a file of a few kilobytes can stand for more than memory holds."""
 
 
 def scopes(model: ir.Model) -> list[Scope]:
@@ -41,13 +45,32 @@ def callers_first(model: ir.Model) -> list[ir.Function]:
     return [model.functions[key] for key in reversed(order) if key in model.functions]
 
 
+def check_inlined_size(model: ir.Model) -> None:
+    """Refuse a model whose calls stand for more nodes than can be worked on."""
+    sizes: dict[ir.OperatorIdentifier, int] = {}
+
+    def size(graph: ir.Graph) -> int:
+        return sum(sizes.get(node.op_identifier(), 0) + 1 for node in nodes_in(graph))
+
+    for function in reversed(callers_first(model)):
+        sizes[function.identifier()] = size(function.graph)
+    if (total := size(model.graph)) > MOST_NODES:
+        raise ShardwrightError(
+            f"inlining the model's functions would make {total:,} nodes, and the limit is "
+            f"{MOST_NODES:,}. Export it with loops in place of nested calls."
+        )
+
+
 def infer_everywhere(model: ir.Model) -> None:
     """Infer shapes, and give each function's body those that hold at all of its calls."""
+    if model.functions:
+        check_inlined_size(model)
     infer_shapes(model)
     if not model.functions:
         return
     calls: defaultdict[ir.OperatorIdentifier, list[ir.Node]] = defaultdict(list)
-    for scope in [model, *callers_first(model)]:
+    ordered: list[Scope] = [model, *callers_first(model)]
+    for scope in ordered:
         if isinstance(scope, ir.Function):
             _infer_function(scope, calls[scope.identifier()], model)
         for node in nodes_in(scope.graph):
