@@ -101,3 +101,13 @@ def values_by_name(model: ir.Model) -> dict[str, list[ir.Value]]:
     for value, alias in weight_aliases(model.graph).items():
         named.setdefault(alias, [value])
     return named
+
+
+def nodes_by_name(model: ir.Model) -> dict[str, list[ir.Node]]:
+    """Every node of the main graph, under its name, its results' names and its module's path."""
+    named: dict[str, list[ir.Node]] = {}
+    for node in model.graph:
+        for name in {node.name, module_path(node), *(value.name for value in node.outputs)}:
+            if name:
+                named.setdefault(name, []).append(node)
+    return named

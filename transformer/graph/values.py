@@ -23,6 +23,9 @@ SMALL = 1024
 DEFAULT_SIZE = 8
 """What a symbolic size counts as in costs, where `--dim` does not say."""
 
+ANY_STAGE = -1
+"""The stage of a node that is computed again on each stage that needs it."""
+
 # Keys in `meta`, which survives cloning and never reaches a file.
 CONTENTS = "shardwright.contents"
 DECLARED = "shardwright.declared"  # the shape that an output declares, where none can be inferred
@@ -147,6 +150,13 @@ def sharding_of(value: ir.Value) -> Sharding | None:
     """The sharding that a value is annotated with."""
     sharding: Sharding | None = value.meta.get(SHARDING)
     return sharding
+
+
+def final_sharding(value: ir.Value | None, rank: int | None = None) -> Sharding:
+    """The closed, reduced sharding in which a value waits for its readers."""
+    if value is not None and (sharding := sharding_of(value)) is not None:
+        return sharding.reduced()
+    return Sharding.whole(len(dims(value) or ()) if rank is None else rank)
 
 
 def stage_of(node: ir.Node) -> int | None:

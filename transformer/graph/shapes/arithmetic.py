@@ -130,6 +130,9 @@ def _evaluate(node: ir.Node, shape: tuple[int, ...]) -> Contents:
         for along, bounds in slice_ranges(node).items():
             start, count, step = (bound for bound in bounds if isinstance(bound, int))
             elements = np.take(elements, start + step * np.arange(count), along)
+    elif kind == "Range":
+        first_element, _, step = (_elements(value).flat[0] for value in node.inputs)
+        elements = [first_element + step * index for index in range(shape[0])]
     elif kind == "Transpose":
         elements = _elements(first).transpose(permutation(node))
     elif kind == "Expand":

@@ -208,3 +208,12 @@ def _pad(node: ir.Node) -> list[Dims]:
     for index, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         result[index] = _as_size(result[index] + before + after)
     return [tuple(result)]
+
+
+@result_sizes("Unique")
+def _unique(node: ir.Node) -> list[Dims]:
+    source, count = needed(node.inputs[0]), sz.unknown()
+    if setting(node, "axis") is None:
+        return [(count,), (count,), (sz.product(source),), (count,)]
+    along = axis(node)
+    return [(*source[:along], count, *source[along + 1 :]), (count,), (source[along],), (count,)]
