@@ -7,7 +7,9 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,6 +23,9 @@ CHUNK = 1 << 20
 ALIGNMENT = 4096
 """Large tensors start on a page in a data file, so that they can be mapped."""
 
+_MOST_OPEN = 128
+
+Write = Callable[[bytes | memoryview], object]
 Selection = Sequence[NDArray[np.int64] | None]
 """For each dimension, the increasing positions to keep, or None for all."""
 
@@ -104,56 +109,97 @@ def _runs(index: NDArray[np.int64]) -> list[tuple[int, int]]:
 
 def write_tensor(tensor: ir.TensorProtocol, out: BinaryIO) -> None:
     """Write a tensor's bytes. A stored tensor, or a share of one, passes through a small buffer."""
-    source: ir.TensorProtocol = tensor
-    selection: Selection = ()
-    if isinstance(tensor, TensorShare):
-        source, selection = tensor.source, tensor.selection
-    if not isinstance(source, StoredTensor):
-        out.write(tensor.tobytes())
-    elif source is tensor:
-        _copy(source.file, source.offset, source.nbytes, out)
-    elif tensor.size:
-        view = _as_bytes(source, selection)
-        if view is None:
-            out.write(tensor.tobytes())
-        else:
-            for block in _blocks(source.file, source.offset, *view, memoryview(bytearray(CHUNK))):
-                out.write(block)
+    _stream([(tensor, out.write)])
 
 
-def _copy(file: DataFile, offset: int, length: int, out: BinaryIO) -> None:
-    buffer = memoryview(bytearray(min(length, CHUNK)))
-    for start in range(0, length, CHUNK):
-        block = buffer[: min(CHUNK, length - start)]
-        file.read_into(block, offset + start)
-        out.write(block)
+def write_tensors(
+    targets: Sequence[tuple[Path, int, ir.TensorProtocol]], advance: Callable[[float], None]
+) -> None:
+    """Write each tensor at an offset in an existing file. A source of many shares is read once."""
+    groups: dict[int, list[tuple[Path, int, ir.TensorProtocol]]] = {}
+    for target in targets:
+        groups.setdefault(id(_source(target[2])), []).append(target)
+
+    def write(group: Sequence[tuple[Path, int, ir.TensorProtocol]]) -> int:
+        with ExitStack() as stack:
+            files = [stack.enter_context(path.open("r+b")) for path, _, _ in group]
+            for file, (_, offset, _) in zip(files, group, strict=True):
+                file.seek(offset)
+            _stream([(t, file.write) for file, (_, _, t) in zip(files, group, strict=True)])
+        return sum(tensor.nbytes for _, _, tensor in group)
+
+    batches = [g[i : i + _MOST_OPEN] for g in groups.values() for i in range(0, len(g), _MOST_OPEN)]
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+    try:
+        for written in pool.map(write, batches):
+            advance(written)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def _as_bytes(source: StoredTensor, selection: Selection) -> tuple[list[int], Selection] | None:
-    """The tensor as an array of bytes with the same selection, unless that would cut a byte."""
-    last = max((i for i, index in enumerate(selection) if index is not None), default=0)
+def sample(tensor: ir.TensorProtocol) -> bytes:
+    """A few bytes from across a tensor's source, which other weights are unlikely to have."""
+    source = _source(tensor)
+    if isinstance(source, StoredTensor):
+        starts = range(0, max(source.nbytes - 64, 1), source.nbytes // 4 + 1)
+        return b"".join(os.pread(source.file.descriptor, 64, source.offset + at) for at in starts)
+    return b"" if isinstance(source, ir.LazyTensor) else source.numpy().flat[:256].tobytes()
+
+
+def _source(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return tensor.source if isinstance(tensor, TensorShare) else tensor
+
+
+def _stream(outputs: Sequence[tuple[ir.TensorProtocol, Write]]) -> None:
+    """Write tensors that all have one source."""
+    source = _source(outputs[0][0])
     shape = source.shape.numpy()
-    width = math.prod(shape[last + 1 :]) * source.dtype.bitwidth
-    if width % 8:
-        return None
-    return [*shape[: last + 1], width // 8], [*selection[: last + 1], None]
+    chosen = [
+        t.selection if isinstance(t, TensorShare) else [None] * len(shape) for t, _ in outputs
+    ]
+    cut = [axis + 1 for each in chosen for axis, index in enumerate(each) if index is not None]
+    outer = max(cut, default=0)
+    width = math.prod(shape[outer:]) * source.dtype.bitwidth
+    if not isinstance(source, StoredTensor) or (outer and width % 8):
+        for tensor, write in outputs:
+            write(tensor.tobytes())
+    elif source.size:
+        # Seen as bytes, with all that follows the last cut dimension as one.
+        sinks = [([*s[:outer], None], write) for s, (_, write) in zip(chosen, outputs, strict=True)]
+        buffer = memoryview(np.empty(min(CHUNK, source.nbytes), np.uint8).data)
+        _scatter(source.file, source.offset, [*shape[:outer], -(-width // 8)], sinks, buffer)
 
 
-def _blocks(
-    file: DataFile, offset: int, shape: list[int], selection: Selection, buffer: memoryview
-) -> Iterator[memoryview]:
+def _scatter(
+    file: DataFile,
+    offset: int,
+    shape: Sequence[int],
+    sinks: Sequence[tuple[Selection, Write]],
+    buffer: memoryview,
+) -> None:
     row = math.prod(shape[1:])
-    runs = [(0, shape[0])] if selection[0] is None else _runs(selection[0])
-    if row > CHUNK:
-        for index in itertools.chain(*itertools.starmap(range, runs)):
-            yield from _blocks(file, offset + index * row, shape[1:], selection[1:], buffer)
-        return
-    for first, last in runs:
-        for start in range(first, last, CHUNK // row):
-            block = buffer[: min(CHUNK // row, last - start) * row]
-            file.read_into(block, offset + start * row)
-            rows = np.frombuffer(block, np.uint8).reshape(-1, *shape[1:])
-            yield np.ascontiguousarray(_select(rows, [None, *selection[1:]])).data
+    step = max(len(buffer) // row, 1)
+    for start in range(0, shape[0], step):
+        count = min(step, shape[0] - start)
+        wanted: list[tuple[Selection, Write]] = []
+        for (rows, *rest), write in sinks:
+            if rows is not None:
+                rows = rows[slice(*rows.searchsorted([start, start + count]))] - start
+            if rows is None or len(rows):
+                wanted.append(([rows, *rest], write))
+        if wanted and row > len(buffer):
+            inner = [(selection[1:], write) for selection, write in wanted]
+            _scatter(file, offset + start * row, shape[1:], inner, buffer)
+        elif wanted:
+            file.read_into(buffer[: count * row], offset + start * row)
+            block = np.frombuffer(buffer, np.uint8, count * row).reshape(count, *shape[1:])
+            for selection, write in wanted:
+                write(np.ascontiguousarray(_select(block, selection)).reshape(-1).data)
+
+
+def aligned(offset: int, tensor: ir.TensorProtocol) -> int:
+    """Where a tensor starts in a data file that is full up to `offset`."""
+    return offset + -offset % (ALIGNMENT if tensor.nbytes >= CHUNK else 64)
 
 
 class DataWriter:
@@ -166,8 +212,7 @@ class DataWriter:
     def add(self, tensor: ir.TensorProtocol) -> ir.ExternalTensor:
         """Write a tensor, and return the reference that a model file holds in its place."""
         if id(tensor) not in self._written:
-            alignment = ALIGNMENT if tensor.nbytes >= CHUNK else 64
-            self._out.write(bytes(-self._out.tell() % alignment))
+            self._out.write(bytes(aligned(self._out.tell(), tensor) - self._out.tell()))
             self._written[id(tensor)] = tensor, self._out.tell()
             write_tensor(tensor, self._out)
         return reference(tensor, self._location, self._written[id(tensor)][1])
