@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -22,6 +23,11 @@ VERSION = 1
 SHARDINGS_KEY = "shardwright.shardings"
 """In a segment's `metadata_props`: a JSON object that gives the spec of each split or unreduced
 value inside it. A value named as one of the source model is this device's share of that value."""
+
+WEIGHTS = "weights.bin"
+STAMP_KEY = "shardwright.stamp"
+STAMP_LENGTH = 64
+"""A data file starts with its stamp, in this many bytes. A segment has its own in its metadata."""
 
 WrittenSize: TypeAlias = int | str | None
 """A number, an expression over the inputs' symbols, or None if the data decides."""
@@ -71,8 +77,8 @@ class Collective(_Record, frozen=True):
     axes: tuple[str, ...]
     operand: str
     result: str
-    stages: tuple[int, int] | None = None
-    """For a send: the coordinates, on its one axis, of the sender and the receiver."""
+    stages: tuple[int, int | None] | None = None
+    """For a send: the coordinates, on its one axis, of the sender and the receiver (or all)."""
     in_loop: bool = False
 
 
@@ -91,7 +97,38 @@ class Exchange(_Record, frozen=True, tag="collective"):
     """In `Manifest.collectives`."""
 
 
-Step: TypeAlias = Segment | Exchange
+class Body(_Record, frozen=True):
+    """Steps that read the values around them, and whose own values go no further than `outputs`."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[str, ...]
+    inputs: tuple[str, ...] = ()
+
+
+class Branch(_Record, frozen=True, tag="if"):
+    """An If that holds a collective. Its condition is the same on all devices."""
+
+    condition: str
+    then: Body
+    otherwise: Body
+    outputs: tuple[str, ...]
+
+
+class Loop(_Record, frozen=True, tag="loop"):
+    """A Loop that holds a collective. Its body's inputs and outputs are those of ONNX's Loop."""
+
+    trips: str
+    condition: str
+    initial: tuple[str, ...]
+    body: Body
+    outputs: tuple[str, ...]
+    ranks: tuple[int, int]
+    """Of the trip number and the condition, as the body takes them."""
+    if_none: tuple[str, ...]
+    """For each stacked output, the empty value that it is when the body never runs."""
+
+
+Step: TypeAlias = Segment | Exchange | Branch | Loop
 
 
 class Device(_Record, frozen=True):
@@ -101,8 +138,6 @@ class Device(_Record, frozen=True):
     sizes: dict[str, int | str | tuple[int | str, ...]]
     """The int64 scalars and vectors that the executor works out for the segments on each call."""
     weight_bytes: int
-    files: dict[str, int]
-    """The length of each file in its folder."""
 
 
 class Whole(_Record, frozen=True):
@@ -118,7 +153,7 @@ class Manifest(_Record, frozen=True):
 
     version: int
     identity: str
-    """A digest of the partition, which each of its segments repeats."""
+    """A digest of the partition, which the stamp of each of its files repeats."""
     mesh: dict[str, int]
     dims: dict[str, int]
     """The sizes at which traffic is reported. The partition runs at any size."""
@@ -130,14 +165,56 @@ class Manifest(_Record, frozen=True):
     whole: tuple[Whole, ...] = ()
 
 
+def size_text(size: Size) -> int | str:
+    """A size that the inputs' shapes settle, as the manifest has it."""
+    return size if isinstance(size, int) else str(size)
+
+
 def write_size(size: Size) -> WrittenSize:
-    """A size as the manifest has it."""
-    return size if isinstance(size, int) else str(size) if sz.is_known(size) else None
+    """Any size as the manifest has it."""
+    return size_text(size) if sz.is_known(size) else None
 
 
 def read_size(size: int | str) -> Size:
     """The inverse of `write_size`."""
     return size if isinstance(size, int) else sz.parse_size(size)
+
+
+def _bodies(step: Step) -> tuple[Body, ...]:
+    if isinstance(step, Branch):
+        return step.then, step.otherwise
+    return (step.body,) if isinstance(step, Loop) else ()
+
+
+def flattened(steps: Iterable[Step]) -> Iterator[Step]:
+    """Steps, each followed by those inside it."""
+    for step in steps:
+        yield step
+        for body in _bodies(step):
+            yield from flattened(body.steps)
+
+
+def names_used(step: Step, manifest: Manifest) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The values that a step may read, and those that it makes."""
+    if isinstance(step, Segment):
+        return step.inputs, step.outputs
+    if isinstance(step, Exchange):
+        collective = manifest.collectives[step.index]
+        return (collective.operand,), (collective.result,)
+    read = [step.condition]
+    if isinstance(step, Loop):
+        read += [step.trips, *step.initial, *step.if_none]
+    for body in _bodies(step):
+        read += [
+            *body.outputs,
+            *(n for inner in body.steps for n in names_used(inner, manifest)[0]),
+        ]
+    return tuple(read), step.outputs
+
+
+def stamp(identity: str, device: int, file: str) -> str:
+    """What a file says of where it belongs, so that one in the wrong place is noticed."""
+    return f"shardwright {identity} device_{device}/{file}\n"
 
 
 def device_folder(folder: Path, device: int) -> Path:
@@ -194,11 +271,10 @@ def _check(manifest: Manifest) -> None:
         require(set(step.axes) <= manifest.mesh.keys(), "a collective names an unknown axis")
         require((step.kind == "send") == (step.stages is not None), "a send has no stages")
     for device in manifest.devices:
-        for name in device.files:
-            inside = Path(name).name == name and name not in ("", "..") and "\0" not in name
-            require(inside, f"the file {name!r} is outside its device's folder")
-        for action in device.steps:
+        for action in flattened(device.steps):
             if isinstance(action, Segment):
-                require(action.file in device.files, f"the file {action.file!r} is not listed")
-            else:
+                name = action.file
+                inside = Path(name).name == name and name not in ("", "..") and "\0" not in name
+                require(inside, f"the file {name!r} is outside its device's folder")
+            elif isinstance(action, Exchange):
                 require(0 <= action.index < len(manifest.collectives), "a collective is missing")

@@ -1,0 +1,83 @@
+"""Cutting a device's nodes into segments at its collectives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from shardwright.graph.nodes import is_random, reads
+from shardwright.partitioning.localizing import Joins, LocalProgram
+
+
+@dataclass(eq=False)
+class Cut:
+    """The nodes between two collectives. The dictionaries serve as ordered sets."""
+
+    nodes: list[ir.Node] = field(default_factory=list)
+    inputs: dict[ir.Value, None] = field(default_factory=dict)
+    stored: dict[ir.Value, None] = field(default_factory=dict)
+    outputs: dict[ir.Value, None] = field(default_factory=dict)
+
+
+def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor that each segment that reads a value gets as an initializer."""
+    if (node := value.producer()) is None:
+        return value.const_value
+    return node.attributes["value"].as_tensor() if node.op_type == "Constant" else None
+
+
+def cut(program: LocalProgram) -> list[Cut | Joins]:
+    """The segments and collectives of a device, without the nodes that nothing needs.
+
+    What is computed from weights alone goes to the segment that first reads it, where onnxruntime
+    can fold it or fuse it.
+    """
+    collectives = [item for item in program.items if isinstance(item, Joins)]
+    cuts = [Cut() for _ in range(len(collectives) + 1)]
+    position: dict[ir.Node | None, int] = {}
+    constant: set[ir.Node | None] = set()
+    operands: dict[ir.Node, list[ir.Value]] = {}
+    current = 0
+    for item in program.items:
+        if isinstance(item, Joins):
+            current += 1
+            continue
+        position[item], operands[item] = current, reads(item)
+        fixed = (v.const_value is not None or v.producer() in constant for v in operands[item])
+        if all(fixed) and not is_random(item):
+            constant.add(item)
+
+    leaving = [(j.operand, at) for at, j in enumerate(collectives) if j.operand is not None]
+    leaving += [(value, current) for value in program.outputs]
+    first_use = dict(reversed(leaving))
+    live = []
+    for node in reversed(operands):
+        uses = [first_use[value] for value in node.outputs if value in first_use]
+        if uses and node.op_type != "Constant":
+            at = position[node] = min(uses) if node in constant else position[node]
+            live.append(node)
+            for value in operands[node]:
+                first_use[value] = min(at, first_use.get(value, at))
+
+    for node in reversed(live):
+        segment = cuts[position[node]]
+        segment.nodes.append(node)
+        for value in operands[node]:
+            if stored_tensor(value) is not None:
+                segment.stored[value] = None
+            elif (source := position.get(value.producer())) != position[node]:
+                segment.inputs[value] = None
+                if source is not None:
+                    cuts[source].outputs[value] = None
+    for value, at in leaving:
+        if stored_tensor(value) is not None:
+            cuts[at].stored[value] = cuts[at].outputs[value] = None
+        elif value.producer() is not None:
+            cuts[position[value.producer()]].outputs[value] = None
+
+    steps: list[Cut | Joins] = []
+    for at, segment in enumerate(cuts):
+        steps += [segment] if segment.outputs else []
+        steps += collectives[at : at + 1]
+    return steps

@@ -1,0 +1,146 @@
+"""Assembling a partition in memory, without its weights, and writing it as a folder."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import onnx
+import onnx_ir as ir
+
+from shardwright import manifest as mf
+from shardwright import progress
+from shardwright.formats.weights import sample, write_tensors
+from shardwright.graph.values import DECLARED
+from shardwright.partitioning.cutting import Cut, cut
+from shardwright.partitioning.describing import Tables
+from shardwright.partitioning.localizing import localize
+from shardwright.partitioning.segments import Weights, segment_proto
+from shardwright.partitioning.steps import Placed, Program
+from shardwright.partitioning.whole import what_stayed_whole
+from shardwright.sharding.mesh import PIPELINE_AXIS, Mesh
+
+
+@dataclass
+class DeviceFiles:
+    """What goes into one device's folder."""
+
+    segments: dict[str, bytes]
+    weights: Weights
+
+
+@dataclass
+class Folder:
+    """A partition that is ready to be written."""
+
+    manifest: mf.Manifest
+    devices: list[DeviceFiles]
+
+
+def assemble(program: Program, dims: Mapping[str, int]) -> Folder:
+    """Every device's segments, and the manifest. No large weight is read."""
+    mesh, tables = program.mesh, Tables()
+    devices, files = [], []
+    with progress.task("Cutting segments", mesh.size) as advance:
+        for index in range(mesh.size):
+            device, its_files = _device(program, index, tables)
+            devices.append(device)
+            files.append(its_files)
+            advance(1)
+    inputs = []
+    for value, placed in program.inputs.items():
+        stages = {each.stage for each in placed}
+        handed = tuple(d for d in range(mesh.size) if _stage(mesh, d) in stages)
+        inputs.append(mf.Port(value.name or "", tables.describe(placed[0]), handed, _labels(value)))
+    outputs = [
+        mf.Port(p.value.name or "", tables.describe(p), _holders(mesh, p), _labels(p.value))
+        for p in program.outputs
+    ]
+    manifest = mf.Manifest(
+        version=mf.VERSION,
+        identity="",
+        mesh=mesh.sizes,
+        dims=dict(dims),
+        values=tables.values,
+        inputs=tuple(inputs),
+        outputs=tuple(outputs),
+        collectives=tuple(tables.collectives),
+        devices=tuple(devices),
+        whole=what_stayed_whole(program, dims),
+    )
+    return Folder(manifest, files)
+
+
+def _device(program: Program, index: int, tables: Tables) -> tuple[mf.Device, DeviceFiles]:
+    local = localize(program, index, tables)
+    files = DeviceFiles({}, Weights())
+    steps: list[mf.Step] = []
+    read = set(local.outputs)
+    for step in cut(local):
+        if not isinstance(step, Cut):
+            steps.append(mf.Exchange(step.index))
+            continue
+        name = f"segment_{len(files.segments)}.onnx"
+        proto = segment_proto(step, local, program.model, files.weights)
+        files.segments[name] = proto.SerializeToString()
+        inputs, outputs = (
+            tuple(v.name or "" for v in side) for side in (step.inputs, step.outputs)
+        )
+        steps.append(mf.Segment(name, inputs, outputs))
+        read.update(step.inputs)
+    sizes = {
+        value.name or "": tuple(map(mf.size_text, key))
+        if isinstance(key, tuple)
+        else mf.size_text(key)
+        for value, key in local.sizes.items()
+        if value in read
+    }
+    return mf.Device(tuple(steps), sizes, sum(files.weights.sizes.values())), files
+
+
+def _stage(mesh: Mesh, device: int) -> int:
+    return mesh.place(device).get(PIPELINE_AXIS, 0)
+
+
+def _holders(mesh: Mesh, placed: Placed) -> tuple[int, ...]:
+    first = mesh.device({**mesh.place(0), PIPELINE_AXIS: placed.stage})
+    return mesh.group(first, [axis.name for axis in placed.sharding.axes])
+
+
+def _labels(value: ir.Value) -> tuple[mf.WrittenSize, ...] | None:
+    shape = value.meta.get(DECLARED) if value.shape is None else value.shape
+    return None if shape is None else tuple(d if isinstance(d, int) else d.value for d in shape)
+
+
+def write_folder(folder: Folder, path: Path) -> None:
+    """Write a partition to a new folder. Weights stream from their source, a little at a time."""
+    identity = _identity(folder)
+    shares = []
+    for index, files in enumerate(folder.devices):
+        home = mf.device_folder(path, index)
+        home.mkdir(parents=True)
+        for name, content in files.segments.items():
+            # Protobuf merges messages that follow one another.
+            stamp = onnx.ModelProto()
+            stamp.metadata_props.add(key=mf.STAMP_KEY, value=mf.stamp(identity, index, name))
+            (home / name).write_bytes(content + stamp.SerializeToString())
+        if files.weights.offsets:
+            (home / mf.WEIGHTS).write_text(mf.stamp(identity, index, mf.WEIGHTS), "ascii")
+            shares += [(home / mf.WEIGHTS, *entry) for entry in files.weights.offsets.values()]
+    with progress.task("Writing weights", sum(t.nbytes for _, _, t in shares)) as advance:
+        write_tensors(shares, advance)
+    mf.write_manifest(msgspec.structs.replace(folder.manifest, identity=identity), path)
+
+
+def _identity(folder: Folder) -> str:
+    """Tells partitions apart, by their weights too, without reading all of those."""
+    digest = hashlib.sha256(msgspec.json.encode(folder.manifest))
+    for files in folder.devices:
+        for content in files.segments.values():
+            digest.update(content)
+        for _, tensor in files.weights.offsets.values():
+            digest.update(sample(tensor))
+    return digest.hexdigest()[:16]

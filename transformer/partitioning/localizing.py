@@ -1,0 +1,292 @@
+"""One device's view of the program: local nodes, with its collectives between them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from shardwright.formats.weights import TensorShare
+from shardwright.graph.builder import Builder
+from shardwright.graph.nodes import bodies
+from shardwright.graph.values import SMALL, contents, dims, ranked, shape_of, stored
+from shardwright.manifest import Collective
+from shardwright.ops.local import Device, Local, identity
+from shardwright.ops.registry import local_form_of
+from shardwright.partitioning.describing import Tables, tensor
+from shardwright.partitioning.steps import Compute, Move, Placed, Program, Slice
+from shardwright.sharding.layout import even
+from shardwright.sharding.mesh import PIPELINE_AXIS, Axis, places
+from shardwright.sharding.reshard import CollectiveKind
+from shardwright.sharding.sizes import Size
+from shardwright.sharding.tensor import Combiner, Sharding
+
+
+@dataclass(eq=False)
+class Joins:
+    """A device's part in a collective. In a send it has only an operand, or only a result."""
+
+    index: int
+    operand: ir.Value | None
+    result: ir.Value | None
+
+
+Item = ir.Node | Joins
+
+
+@dataclass
+class LocalProgram:
+    """What one device does. Stored tensors are values with a `const_value` and no producer."""
+
+    items: list[Item] = field(default_factory=list)
+    outputs: list[ir.Value] = field(default_factory=list)
+    sizes: dict[ir.Value, Size | tuple[Size, ...]] = field(default_factory=dict)
+    shardings: dict[str, Sharding] = field(default_factory=dict)
+
+
+def localize(program: Program, device: int, tables: Tables) -> LocalProgram:
+    """One device's program. The values and collectives that it meets are entered in `tables`."""
+    return _Localizer(program, device, tables).build()
+
+
+class _Localizer(Device):
+    def __init__(self, program: Program, device: int, tables: Tables) -> None:
+        self.program, self.tables = program, tables
+        self.place = program.mesh.place(device)
+        self.stage = self.place.get(PIPELINE_AXIS, 0)
+        self.op = Builder(program.model.opset_imports, program.names.copy())
+        self.local = LocalProgram()
+        self.values: dict[Placed, ir.Value] = {}
+        self.sized: dict[Size | tuple[Size, ...], ir.Value] = {}
+        self.shapes: dict[tuple[Sharding, tuple[Size, ...]], ir.Shape] = {}
+        self.step: Compute | None = None
+        self.exchanges = 0
+
+    def build(self) -> LocalProgram:
+        for step in self.program.steps:
+            if isinstance(step, Move):
+                self._move(step)
+            elif isinstance(step, Compute):
+                if step.stage == self.stage:
+                    self._compute(step)
+            elif step.result.stage == self.stage:
+                self._slice(step)
+        outputs = [placed for placed in self.program.outputs if placed.stage == self.stage]
+        self.local.outputs = [self._named(placed) for placed in outputs]
+        self._flush()
+        assert self.op.opset == self.program.model.opset_imports.get("", 1)
+        return self.local
+
+    def _flush(self) -> None:
+        self.local.items += self.op.nodes
+        self.op.nodes.clear()
+
+    def size(self, size: Size) -> ir.Value:
+        return self._sized(size)
+
+    def sizes(self, sizes: Sequence[Size]) -> ir.Value:
+        return self._sized(tuple(sizes))
+
+    def _sized(self, key: Size | tuple[Size, ...]) -> ir.Value:
+        if key not in self.sized:
+            listed = key if isinstance(key, tuple) else (key,)
+            shape = [len(key)] if isinstance(key, tuple) else []
+            value = ir.val(self.op.names.fresh("sizes"), ir.DataType.INT64, shape)
+            if all(isinstance(size, int) for size in listed):
+                value.const_value = ir.Tensor(np.array(key, np.int64))
+            else:
+                self.local.sizes[value] = key
+            self.sized[key] = value
+        return self.sized[key]
+
+    def _declare(self, value: ir.Value, placed: Placed) -> ir.Value:
+        """Make a local value this device's share of a placed one."""
+        value.name, value.type, value.shape = placed.name, placed.value.type, placed.value.shape
+        if not placed.sharding.is_whole:
+            self.local.shardings[placed.name] = placed.sharding
+        if (sizes := dims(placed.value)) is not None:
+            if (key := (placed.sharding, sizes)) not in self.shapes:
+                self.shapes[key] = shape_of(placed.sharding.local_shape(sizes, self.place))
+            value.shape = self.shapes[key]
+        self.values[placed] = value
+        return value
+
+    def _value(self, placed: Placed) -> ir.Value:
+        if placed in self.values:
+            return self.values[placed]
+        if placed.value.is_graph_input():
+            return self._declare(ir.Value(), placed)
+        if stored(placed.value) is not None:
+            return self._share(placed)
+        known = contents(placed.value)
+        assert known is not None
+        value = self.size(known.item()) if known.ndim == 0 else self.sizes(list(known.flat))
+        if known.ndim > 1:
+            value = self.op.Reshape(value, list(known.shape))
+        if placed.value.dtype != ir.DataType.INT64:
+            value = self.op.Cast(value, to=placed.value.dtype)
+        return self.values.setdefault(placed, value)
+
+    def _share(self, placed: Placed) -> ir.Value:
+        share = stored(placed.value)
+        assert share is not None
+        if any(placed.sharding.dims):
+            pairs = zip(placed.sharding.dims, share.shape.numpy(), strict=True)
+            share = TensorShare(share, [d.indices(n, self.place) if d else None for d, n in pairs])
+        value = self._declare(ir.Value(), placed)
+        value.const_value = share
+        return value
+
+    def _named(self, placed: Placed) -> ir.Value:
+        """The value under the name by which the manifest knows it."""
+        value = self._value(placed)
+        return (
+            value if value.name == placed.name else self._declare(self.op.Identity(value), placed)
+        )
+
+    def _slice(self, step: Slice) -> None:
+        source = step.operand.value
+        tensor = stored(source)
+        if tensor is not None and (len(source.uses()) == 1 or tensor.size <= SMALL):
+            self._share(step.result)
+            return
+        value = first = self._value(step.operand)
+        pairs = zip(step.result.sharding.dims, step.operand.sharding.dims, strict=True)
+        for axis, ((inner, outer), size) in enumerate(zip(pairs, ranked(source), strict=True)):
+            value = self.take(value, axis, inner, outer, size)
+        self._declare(self.op.Identity(value) if value is first else value, step.result)
+
+    def _move(self, step: Move) -> None:
+        sends, receives = step.operand.stage == self.stage, step.result.stage == self.stage
+        if step not in self.tables.index:
+            stages = None
+            if step.kind == "send":
+                across = step.operand.stage != step.result.stage
+                stages = (step.operand.stage, step.result.stage) if across else (0, None)
+            names = self.tables.describe(step.operand), self.tables.describe(step.result)
+            self.tables.add(step, Collective(step.kind, self._names(step.axes), *names, stages))
+        if sends or receives:
+            operand = self._named(step.operand) if sends else None
+            result = self._declare(ir.Value(), step.result) if receives else None
+            self._flush()
+            self.local.items.append(Joins(self.tables.index[step], operand, result))
+
+    def _names(self, axes: Collection[Axis]) -> tuple[str, ...]:
+        return tuple(axis.name for axis in self.program.mesh.axes if axis in axes)
+
+    def all_reduce(self, value: ir.Value, axes: Collection[Axis], combiner: Combiner) -> ir.Value:
+        whole = Sharding.whole(len(ranked(value))).dims
+        before = Sharding(whole, frozenset(), frozenset(axes), combiner)
+        return self._exchange("all_reduce", value, axes, before, ranked(value))
+
+    def all_gather(self, value: ir.Value, axes: Collection[Axis]) -> ir.Value:
+        count, sizes = len(places(axes)), ranked(value)
+        before = Sharding((even(count, *sorted(axes)), *Sharding.whole(len(sizes)).dims))
+        stacked = self.op.Unsqueeze(value, axes=[0])
+        return self._exchange("all_gather", stacked, axes, before, (count, *sizes))
+
+    def _exchange(
+        self,
+        kind: CollectiveKind,
+        value: ir.Value,
+        axes: Collection[Axis],
+        before: Sharding,
+        sizes: Sequence[Size],
+    ) -> ir.Value:
+        """A collective of a local form. The manifest gives the first device's sizes for it."""
+        assert self.step is not None
+        self.exchanges += 1
+        if (key := (self.step, self.exchanges)) not in self.tables.index:
+            source = self.step.results[0].name
+            names = [self.program.names.fresh(f"{source}.{x}") for x in ("statistic", kind)]
+            for name, sharding in zip(names, (before, Sharding.whole(len(sizes))), strict=True):
+                self.tables.values[name] = tensor(name, value.type, sizes, sharding)
+            self.tables.add(key, Collective(kind, self._names(axes), names[0], names[1]))
+        collective = self.tables.collectives[self.tables.index[key]]
+        operand = self.op.Identity(value)
+        operand.name = collective.operand
+        result = ir.Value(name=collective.result, type=value.type, shape=shape_of(sizes))
+        self._flush()
+        self.local.items.append(Joins(self.tables.index[key], operand, result))
+        return result
+
+    def copy(
+        self, node: ir.Node, inputs: Sequence[ir.Value | None], **attributes: Any
+    ) -> Sequence[ir.Value]:
+        kept = [a for name, a in node.attributes.items() if name not in attributes]
+        kept += ir.convenience.convert_attributes(attributes)
+        made = self.op.add(node.domain, node.op_type, inputs, kept, len(node.outputs))
+        for new, old in zip(made.outputs, node.outputs, strict=True):
+            new.type = new.type or old.type
+            if not old.name:
+                new.name = ""
+        return made.outputs
+
+    def _compute(self, step: Compute) -> None:
+        node, choice = step.node, step.choice
+        inputs = [None if placed is None else self._value(placed) for placed in step.operands]
+        for index in choice.once:
+            axes = {axis for operand in choice.operands for axis in operand.unreduced}
+            if (value := inputs[index]) is not None and any(self.place[a.name] for a in axes):
+                inputs[index] = self.full(self.op.Shape(value), 0, value.dtype or ir.DataType.FLOAT)
+        form = local_form_of(node) if choice.layouts else None
+        local = Local(
+            self, node, choice.rule, choice.layouts, inputs, choice.operands, choice.results
+        )
+        first = len(self.op.nodes)
+        self.step, self.exchanges = step, 0
+        made: Sequence[ir.Value | None]
+        if choice.layouts and _is_idle(local):
+            made = [self._made_up(local, i) if p.name else None for i, p in enumerate(step.results)]
+        elif form is None and not choice.rule.reduced & choice.layouts.keys():
+            self._as_it_is(step, inputs)
+            return
+        else:
+            result = form(local) if form else local.copy()
+            made = [result] if isinstance(result, ir.Value) else result
+            rule = choice.rule
+            made = [v and local.counted_once(v, rule.reduced, rule.combiner) for v in made]
+        fresh = {v for n in self.op.nodes[0 if self.exchanges else first :] for v in n.outputs}
+        for value, placed in zip(made, step.results, strict=False):
+            if value is not None and placed.name:
+                self._declare(value if value in fresh else self.op.Identity(value), placed)
+                fresh.discard(value)
+        self.op.nodes[-1].name = node.name
+
+    def _as_it_is(self, step: Compute, inputs: Sequence[ir.Value | None]) -> None:
+        node = step.node
+        attributes = list(node.attributes.values())
+        if bodies(node):
+            attributes = [self._with_local_captures(attribute, step) for attribute in attributes]
+        outputs = [self._declare(ir.Value(), placed) for placed in step.results]
+        self.op.nodes.append(
+            ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=node.name)
+        )
+
+    def _with_local_captures(self, attribute: ir.Attr, step: Compute) -> ir.Attr:
+        if attribute.type != ir.AttributeType.GRAPH:
+            return attribute
+        body = attribute.as_graph().clone(allow_outer_scope_values=True)
+        for inner in body.all_nodes():
+            for index, value in enumerate(inner.inputs):
+                if value is not None and value in step.captures:
+                    inner.replace_input_with(index, self._value(step.captures[value]))
+        return ir.AttrGraph(attribute.name, body)
+
+    def _made_up(self, local: Local, index: int) -> ir.Value:
+        dtype = local.node.outputs[index].dtype
+        assert dtype is not None
+        fill = identity(local.results[index].combiner, dtype)
+        return self.full(self.sizes(local.shape(index)), fill, dtype)
+
+
+def _is_idle(local: Local) -> bool:
+    """Whether a device has nothing of a node to compute. onnxruntime refuses many such nodes."""
+    empty = {label for label in local.layouts if local.length(label) == 0}
+    if not empty or local.node.op_type in ("Shape", "Size"):
+        return False
+    named = [index for index, value in enumerate(local.node.outputs) if value.name]
+    return bool(empty & local.rule.reduced) or all(0 in local.shape(index) for index in named)
