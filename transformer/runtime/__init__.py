@@ -1,1 +1,1 @@
-"""."""
+"""Runs a partition folder on stock onnxruntime, in threads or on MPI."""
