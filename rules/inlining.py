@@ -16,6 +16,7 @@ from shardwright.rewriting.passes import model_rule
 from shardwright.rewriting.rule import Declined, decline
 from shardwright.rewriting.scopes import check_inlined_size, nodes_in
 
+
 @model_rule("inline")
 def inline_functions(model: ir.Model) -> int | Declined:
     """Replace each call of a local function by its body."""

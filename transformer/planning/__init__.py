@@ -1,1 +1,1 @@
-"""."""
+"""Choosing a mesh and annotations. What comes out is only ever a plan."""

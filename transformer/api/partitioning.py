@@ -1,0 +1,78 @@
+"""`partition`: the order of its steps, and its result."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Unpack
+
+from shardwright.api.models import ModelLike
+from shardwright.api.planning import SplitOptions, choose_plan
+from shardwright.api.preparing import Prepared, prepare
+from shardwright.errors import ShardwrightError
+from shardwright.files import PathLike, staged
+from shardwright.formats.onnx_reader import SOURCE_FILES, require_weights
+from shardwright.formats.plans import Plan
+from shardwright.graph.nodes import all_values
+from shardwright.graph.values import sharding_of
+from shardwright.ops.registry import factor_rule
+from shardwright.partitioning.folder import Folder, assemble, write_folder
+from shardwright.partitioning.scheduling import needed_nodes, schedule
+from shardwright.propagation.attaching import attach
+from shardwright.propagation.choosing import decide
+from shardwright.propagation.spreading import propagate
+from shardwright.summary import CollectiveSummary, PartitionSummary, summarize
+
+
+class Partition:
+    """A model split over a mesh. Its weights are read when it is saved."""
+
+    def __init__(self, folder: Folder, plan: Plan, prepared: Prepared) -> None:
+        self._folder, self._source = folder, prepared.model
+        self.plan = plan
+        self.summary: PartitionSummary = summarize(folder.manifest)
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The size of each axis."""
+        return self.summary.mesh
+
+    @property
+    def collectives(self) -> list[CollectiveSummary]:
+        """The collectives of one call, in order."""
+        return self.summary.collectives
+
+    def save(self, path: PathLike, *, force: bool = True) -> None:
+        """Write the folder, whole or not at all. Only another partition is ever replaced."""
+        require_weights(self._source)
+        self.check_destination(path)
+        with staged(path, force=force) as draft:
+            write_folder(self._folder, draft)
+
+    def check_destination(self, path: PathLike) -> None:
+        """Refuse a path whose replacement would take the source model with it."""
+        target = Path(path).resolve()
+        for file in self._source.graph.meta.get(SOURCE_FILES, ()):
+            if file.is_relative_to(target):
+                raise ShardwrightError(
+                    f"{path} holds the source model. Choose another output path."
+                )
+
+
+def propagated(model: ModelLike, options: SplitOptions) -> tuple[Prepared, Plan]:
+    """A copy of a model with the plan's annotations, and all that follows from them."""
+    prepared = prepare(model, options.get("dims"))
+    plan = choose_plan(prepared, options)
+    attach(prepared.model, plan)
+    propagate(prepared.model.graph, prepared.rules)
+    return prepared, plan
+
+
+def partition(model: ModelLike, **options: Unpack[SplitOptions]) -> Partition:
+    """Split a model: over `devices`, by `mesh` and `shard`, by a `plan`, or as it is annotated."""
+    prepared, plan = propagated(model, options)
+    graph, rules = prepared.model.graph, prepared.rules
+    if all(s is None or not any(s.dims) for s in map(sharding_of, all_values(graph))):
+        # Each stage keeps its own shape arithmetic, and so is a model that runs by itself.
+        rules = {n: factor_rule(n) for n in needed_nodes(graph, sizes_from_executor=False)}
+    program = schedule(prepared.model, plan.mesh, decide(rules, prepared.sizes))
+    return Partition(assemble(program, prepared.sizes), plan, prepared)
