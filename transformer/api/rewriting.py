@@ -5,14 +5,18 @@ from __future__ import annotations
 import bisect
 import gc
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
 from shardwright.api import models
+from shardwright.api.delivering import save_validated
 from shardwright.api.models import ModelLike
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.files import PathLike
@@ -21,6 +25,7 @@ from shardwright.rewriting.loading import load_rules
 from shardwright.rewriting.passes import Pass, rule_set
 from shardwright.rewriting.rule import Rule
 from shardwright.rewriting.scopes import infer_everywhere, nodes_in, scopes
+from shardwright.validation.results import Report, ValidationFailed
 
 RuleLike: TypeAlias = str | Rule | Pass | Sequence[Rule]
 Step: TypeAlias = tuple[Pass, dict[str, Any]]
@@ -54,6 +59,7 @@ class Outcome:
 class Rewritten:
     """A rewritten model with the record of how it came about. Pairs are before and after."""
 
+    source: ModelLike
     model: ir.Model
     outcomes: list[Outcome]
     nodes: tuple[int, int]
@@ -62,14 +68,18 @@ class Rewritten:
     replay: Callable[[int], ir.Model]
     """The model as it was after that many of the applications."""
 
-    def first_breaking(self, is_right: Callable[[ir.Model], bool]) -> Application | None:
-        """For a result that is wrong, the application that made it so, found by bisection."""
 
-        def broken_after(count: int) -> bool:
-            return count == len(self.applications) or not is_right(self.replay(count))
+class RuleBrokeModel(ValidationFailed):
+    """A rewritten model failed validation. `culprit` is None if it fails with no change made."""
 
-        count = bisect.bisect_left(range(len(self.applications) + 1), True, key=broken_after)
-        return self.applications[count - 1] if count else None
+    def __init__(self, path: PathLike, report: Report, culprit: Application | None) -> None:
+        message = f"{path} was not written, because it failed validation."
+        if culprit is not None:
+            where = f", at the {culprit.op_type} node {culprit.node!r}" if culprit.op_type else ""
+            result = f" (result {culprit.value!r})" if culprit.value else ""
+            message += f"\nThe first change that broke the model: {culprit.rule}{where}{result}."
+        super().__init__(message, report)
+        self.culprit = culprit
 
 
 def rewrite(
@@ -104,13 +114,38 @@ def rewrite_with_record(
         outcomes = _run(rewriter, steps)
 
     def replay(limit: int) -> ir.Model:
-        partial = Rewriter(models.load(model), _raise_opset, limit)
+        limited = Rewriter(models.load(model), _raise_opset, limit)
         with suppress(LimitReached):
-            _run(partial, steps)
-        return partial.model
+            _run(limited, steps)
+        return limited.model
 
     sizes, opsets = (nodes, _count_nodes(result)), (opset, result.opset_imports.get(""))
-    return Rewritten(result, outcomes, sizes, opsets, rewriter.applications, replay)
+    return Rewritten(model, result, outcomes, sizes, opsets, rewriter.applications, replay)
+
+
+def save_rewritten(
+    result: Rewritten, path: PathLike, *, force: bool, validate: bool = True, **checks: Any
+) -> Report | None:
+    """Write the result if it validates, with `checks` as the options of `sw.validate`.
+
+    If it does not, the applications are bisected for the one that broke it.
+    """
+    save = partial(save_validated, force=force, validate=validate, **checks)
+    try:
+        return save(result.source, result.model, path)
+    except ValidationFailed as failure:
+        report = failure.report
+
+    def is_broken(count: int) -> bool:
+        with tempfile.TemporaryDirectory(prefix=".shardwright-", dir=Path(path).parent) as folder:
+            try:
+                save(result.source, result.replay(count), Path(folder, Path(path).name))
+            except ShardwrightError:
+                return True
+        return False
+
+    count = bisect.bisect_left(range(len(result.applications)), True, key=is_broken)
+    raise RuleBrokeModel(path, report, result.applications[count - 1] if count else None)
 
 
 def list_rules(load: Sequence[PathLike] = ()) -> list[RuleInfo]:

@@ -15,6 +15,7 @@ from shardwright.graph import editing
 from shardwright.graph.builder import Builder, with_operators
 from shardwright.graph.names import Names
 from shardwright.graph.nodes import NotConstant, bodies
+from shardwright.graph.shapes.inference import DECLARED_DOMAINS
 from shardwright.rewriting.ordering import Order
 from shardwright.rewriting.rule import ANY_OP, Declined, Rule, call_rule, pair_results
 from shardwright.rewriting.scopes import Scope, infer_everywhere, nodes_in, scopes
@@ -216,6 +217,7 @@ class Rewriter:
         made = op.take()
         self._order.record(made, anchor)
         results = [value for new in made for value in new.outputs]
+        _type_like_operands(made)
         removed = editing.remove_if_unused([*pairs, *results])
         if not node.outputs:
             removed += [node, *editing.remove_with_operands(node)]
@@ -269,6 +271,15 @@ class _Index(dict[tuple[str, str], list[Rule]]):
         domain, op_type = key
         rooted = (r for r in self._rules if op_type in r.op_types or ANY_OP in r.op_types)
         return self.setdefault(key, [rule for rule in rooted if rule.domain == domain])
+
+
+def _type_like_operands(nodes: Iterable[ir.Node]) -> None:
+    """A StableHLO result that was not given a type has that of an elementwise op."""
+    for node in nodes:
+        if node.domain in DECLARED_DOMAINS and node.inputs and (first := node.inputs[0]):
+            for value in node.outputs:
+                if value.type is None:
+                    value.type, value.shape = first.type, first.shape
 
 
 def _read_by(nodes: Iterable[ir.Node]) -> Iterator[ir.Value | None]:
