@@ -5,7 +5,7 @@ from tests.support import assert_close, parse, random_feeds, reference, shardwri
 
 MODEL = parse(
     """(float[n,3] x) => (float[n,3] y) {
-        a = Sub(x, x)  b = Sub(x, w)  c = Sub(b, a)  d = Tanh(c)  y = Add(d, w) }""",
+        a = Sub(x, x)  b = Sub(x, w)  c = Add(b, a)  d = Tanh(c)  y = Add(d, w) }""",
     opset=13,
     w=(3,),
 )

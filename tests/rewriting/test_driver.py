@@ -60,6 +60,23 @@ def test_subgraphs_and_functions_of_several_types():
     assert sorted(ops(result)) == ["If", "Mul", "Pow", "f", "f"]
 
 
+def test_a_new_node_may_take_over_the_old_ones_subgraphs():
+    @sw.rule("If")
+    def swap_branches(node, op):
+        if (negation := sw.producer(node.inputs[0], "Not")) is None:
+            return None
+        yes, no = (node.attributes[name].value for name in ("then_branch", "else_branch"))
+        return op.If(negation.inputs[0], then_branch=no, else_branch=yes)
+
+    model = parse(
+        """(float[3] x, bool c) => (float[3] y) {
+            t = Exp(x)  d = Not(c)
+            y = If(d) <then_branch = a () => (float[3] p) { p = Neg(t) },
+                       else_branch = b () => (float[3] q) { q = Abs(t) }> }"""
+    )
+    assert "Not" not in ops(rewritten(model, [swap_branches]))
+
+
 def test_several_results_and_one_of_several():
     @sw.rule("Split")
     def as_slices(node, op):

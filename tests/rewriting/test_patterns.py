@@ -89,7 +89,13 @@ def swish(m, op):
 
 @pytest.mark.parametrize(
     ("other", "k", "fused"),
-    [("x", 2, True), ("x", [[2]], True), ("z", 2, False), ("x", 2.001, False), ("x", [[[2]]], False)],
+    [
+        ("x", 2, True),
+        ("x", [[2]], True),
+        ("z", 2, False),
+        ("x", 2.001, False),
+        ("x", [[[2]]], False),
+    ],
 )
 def test_variables_and_numbers(other, k, fused):
     model = parse(

@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -130,16 +129,19 @@ def save_rewritten(
 
     If it does not, the applications are bisected for the one that broke it.
     """
-    save = partial(save_validated, force=force, validate=validate, **checks)
+
+    def save(model: ir.Model, to: PathLike) -> Report | None:
+        return save_validated(result.source, model, to, force=force, validate=validate, **checks)
+
     try:
-        return save(result.source, result.model, path)
+        return save(result.model, path)
     except ValidationFailed as failure:
         report = failure.report
 
     def is_broken(count: int) -> bool:
         with tempfile.TemporaryDirectory(prefix=".shardwright-", dir=Path(path).parent) as folder:
             try:
-                save(result.source, result.replay(count), Path(folder, Path(path).name))
+                save(result.replay(count), Path(folder, Path(path).name))
             except ShardwrightError:
                 return True
         return False

@@ -205,6 +205,7 @@ def detach(node: ir.Node) -> None:
     for body in bodies(node) if node.attributes else ():
         for inner in body:
             detach(inner)
+            inner.graph = None
 
 
 def copy_attribute(attribute: ir.Attr) -> ir.Attr:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from shardwright.graph.builder import Builder
+from shardwright.graph.builder import Builder, copy_attribute
 from shardwright.graph.builder import detach as detach
 from shardwright.graph.nodes import bodies, reads
 from shardwright.graph.values import CONTENTS, SHARDING, STAGE, sharding_of
@@ -46,7 +46,11 @@ def redirect(
             inherit(result, old)
             heir = heir or result.producer()
         move_uses(old, result)
+    own = bodies(like) if like.attributes else []
     for new in op.nodes:
+        if own and not set(map(id, own)).isdisjoint(map(id, bodies(new))):
+            # The old node's subgraphs are taken apart when it goes.
+            new.attributes.update({k: copy_attribute(a) for k, a in new.attributes.items()})
         for key, text in like.metadata_props.items():
             new.metadata_props.setdefault(key, text)
         if STAGE in like.meta:

@@ -234,7 +234,8 @@ def test_an_input_with_a_default_is_no_constant():
 def test_outputs_that_are_constants_inputs_or_each_other():
     model = parse(
         """(float[3] x) => (int64[1] a, int64[1] b, float[3] c, float[3] d, float[3] e) {
-            a = Shape(x)  b = Shape(x)  c = Identity(x)  t = Exp(x)  d = Identity(t)  e = Exp(x) }"""
+            a = Shape(x)  b = Shape(x)  c = Identity(x)  t = Exp(x)  d = Identity(t)
+            e = Exp(x) }"""
     )
     assert sorted(ops(rewritten(model, RULES))) == ["Exp", "Identity", "Identity"]
 
@@ -299,7 +300,9 @@ def test_annotations_are_kept():
 
 
 def test_a_folded_weight_goes_to_the_data_file(tmp_path):
-    model = parse("(float[2,300] x) => (float[2,200] y) { t = Transpose(w)  y = MatMul(x, t) }", w=(200, 300))
+    model = parse(
+        "(float[2,300] x) => (float[2,200] y) { t = Transpose(w)  y = MatMul(x, t) }", w=(200, 300)
+    )
     sw.save(model, tmp_path / "a.onnx", external_data=True)
     sw.save(sw.rewrite(tmp_path / "a.onnx", RULES), tmp_path / "b.onnx")
     feeds = {"x": np.ones((2, 300), np.float32)}
