@@ -58,7 +58,7 @@ def test_json(rewrite):
 
 def test_explain_shows_the_nearest_miss(rewrite):
     out = rewrite("--rule", "never", "--explain").out
-    assert "'node4': 'd' is a result of Tanh, where the pattern has Relu" in out
+    assert "'node2': 'b' is a result of Sub, where the pattern has Relu" in out
 
 
 def test_the_application_that_broke_the_model_is_named(rewrite, tmp_path):

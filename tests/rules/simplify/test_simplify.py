@@ -246,7 +246,7 @@ def test_branches():
             s = Shape(x)  long = Greater(s, one)  only_inside = Exp(x)
             t = If(long) <then_branch = a () => (float[3] p) { p = Add(x, w) },
                           else_branch = b () => (float[3] q) {
-                              never = Div(one, zero)  q = Cast<to=1>(never) }>
+                              never = Neg(v)  q = Mul(never, x) }>
             y = If(c) <then_branch = f () => (float[3] r) { k = Neg(v)  r = Mul(only_inside, k) },
                        else_branch = g () => (float[3] u) { u = Identity(t) }> }""",
         w=(3,),
@@ -308,3 +308,10 @@ def test_a_folded_weight_goes_to_the_data_file(tmp_path):
     feeds = {"x": np.ones((2, 300), np.float32)}
     assert_close(reference(tmp_path / "b.onnx", feeds), reference(model, feeds))
     assert (tmp_path / "b.onnx.data").stat().st_size == 200 * 300 * 4
+
+
+@pytest.mark.parametrize(("top", "bottom"), [(1, 0), (-(2**63), -1)])
+def test_an_integer_division_that_would_trap_is_not_tried(top, bottom):
+    weights = {"a": np.full(200, top), "b": np.full(200, bottom)}
+    model = parse("(int64[200] x) => (int64[200] y) { t = Div(a, b)  y = Add(x, t) }", **weights)
+    assert ops(sw.rewrite(model, RULES)) == ["Div", "Add"]
