@@ -12,12 +12,13 @@ from shardwright.errors import ShardwrightError
 from shardwright.files import PathLike, staged
 from shardwright.formats.onnx_reader import SOURCE_FILES, require_weights
 from shardwright.formats.plans import Plan
+from shardwright.graph.liveness import needed_nodes
 from shardwright.graph.nodes import all_values
-from shardwright.graph.values import sharding_of
-from shardwright.ops.registry import factor_rule
+from shardwright.graph.values import final_sharding
 from shardwright.partitioning.folder import Folder, assemble, write_folder
-from shardwright.partitioning.scheduling import needed_nodes, schedule
+from shardwright.partitioning.scheduling import schedule
 from shardwright.propagation.attaching import attach
+from shardwright.propagation.bodies import with_bodies
 from shardwright.propagation.choosing import decide
 from shardwright.propagation.spreading import propagate
 from shardwright.summary import CollectiveSummary, PartitionSummary, summarize
@@ -70,9 +71,12 @@ def propagated(model: ModelLike, options: SplitOptions) -> tuple[Prepared, Plan]
 def partition(model: ModelLike, **options: Unpack[SplitOptions]) -> Partition:
     """Split a model: over `devices`, by `mesh` and `shard`, by a `plan`, or as it is annotated."""
     prepared, plan = propagated(model, options)
-    graph, rules = prepared.model.graph, prepared.rules
-    if all(s is None or not any(s.dims) for s in map(sharding_of, all_values(graph))):
+    nodes = list(prepared.rules)
+    values = (value for each in prepared.model.graphs() for value in all_values(each))
+    if any(any(final_sharding(value).dims) for value in values):
+        choices = decide(with_bodies(prepared.rules), prepared.sizes)
+    else:
         # Each stage keeps its own shape arithmetic, and so is a model that runs by itself.
-        rules = {n: factor_rule(n) for n in needed_nodes(graph, sizes_from_executor=False)}
-    program = schedule(prepared.model, plan.mesh, decide(rules, prepared.sizes))
+        nodes, choices = needed_nodes(prepared.model.graph, sizes_from_executor=False), {}
+    program = schedule(prepared.model, plan.mesh, nodes, choices)
     return Partition(assemble(program, prepared.sizes), plan, prepared)

@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from shardwright.api.models import ModelLike, load_as_onnx
 from shardwright.dimensions import DimSizes, check_dims, ends
+from shardwright.graph.liveness import needed_nodes
 from shardwright.graph.shapes.inference import infer_shapes
 from shardwright.graph.values import DEFAULT_SIZE, dims
 from shardwright.ops.factors import FactorRule
 from shardwright.ops.registry import factor_rule
-from shardwright.partitioning.scheduling import needed_nodes
 from shardwright.rules.inlining import inline
 from shardwright.sharding.sizes import symbols
 

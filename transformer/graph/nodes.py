@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,17 @@ RANDOM_OPS = frozenset(
 
 class NotConstant(Exception):
     """A setting is an input that is computed at run time, or a function's attribute."""
+
+
+class Link(ir.Node):
+    """Stands for the passing of values into or out of a node's body. It belongs to no graph."""
+
+    def __init__(
+        self, owner: ir.Node, sources: Sequence[ir.Value | None], targets: Sequence[ir.Value]
+    ) -> None:
+        super().__init__("", owner.op_type, [], num_outputs=0, name=owner.name)
+        # Set afterwards, so that the values do not take the link for a user or a producer.
+        self.owner, self._inputs, self._outputs = owner, tuple(sources), tuple(targets)
 
 
 @cache

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from shardwright.graph.nodes import is_random, reads
-from shardwright.partitioning.localizing import Joins, LocalProgram
+from shardwright.partitioning.items import Block, Joins, Nested
 
 
 @dataclass(eq=False)
@@ -20,6 +20,28 @@ class Cut:
     outputs: dict[ir.Value, None] = field(default_factory=dict)
 
 
+@dataclass(eq=False)
+class CutNested:
+    """An If or a Loop, with its blocks cut."""
+
+    nested: Nested
+    blocks: dict[str, list[Piece]]
+
+
+Piece = Cut | Joins | CutNested
+
+
+def _needs(piece: Piece) -> list[ir.Value]:
+    """What a piece takes from the executor. For a block, that includes its own values."""
+    if isinstance(piece, Cut):
+        return list(piece.inputs)
+    if isinstance(piece, Joins):
+        return [] if piece.operand is None else [piece.operand]
+    inner = [v for pieces in piece.blocks.values() for each in pieces for v in _needs(each)]
+    own = [*piece.nested.operands, *piece.nested.if_none]
+    return [v for v in own if v is not None] + [v for v in inner if stored_tensor(v) is None]
+
+
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     """The tensor that each segment that reads a value gets as an initializer."""
     if (node := value.producer()) is None:
@@ -27,20 +49,26 @@ def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     return node.attributes["value"].as_tensor() if node.op_type == "Constant" else None
 
 
-def cut(program: LocalProgram) -> list[Cut | Joins]:
+def cut(block: Block) -> list[Piece]:
     """The segments and collectives of a device, without the nodes that nothing needs.
 
     What is computed from weights alone goes to the segment that first reads it, where onnxruntime
     can fold it or fuse it.
     """
-    collectives = [item for item in program.items if isinstance(item, Joins)]
+    collectives = [
+        item
+        if isinstance(item, Joins)
+        else CutNested(item, {k: cut(b) for k, b in item.blocks.items()})
+        for item in block.items
+        if not isinstance(item, ir.Node)
+    ]
     cuts = [Cut() for _ in range(len(collectives) + 1)]
     position: dict[ir.Node | None, int] = {}
     constant: set[ir.Node | None] = set()
     operands: dict[ir.Node, list[ir.Value]] = {}
     current = 0
-    for item in program.items:
-        if isinstance(item, Joins):
+    for item in block.items:
+        if not isinstance(item, ir.Node):
             current += 1
             continue
         position[item], operands[item] = current, reads(item)
@@ -48,8 +76,8 @@ def cut(program: LocalProgram) -> list[Cut | Joins]:
         if all(fixed) and not is_random(item):
             constant.add(item)
 
-    leaving = [(j.operand, at) for at, j in enumerate(collectives) if j.operand is not None]
-    leaving += [(value, current) for value in program.outputs]
+    leaving = [(value, at) for at, piece in enumerate(collectives) for value in _needs(piece)]
+    leaving += [(value, current) for value in block.outputs]
     first_use = dict(reversed(leaving))
     live = []
     for node in reversed(operands):
@@ -73,10 +101,10 @@ def cut(program: LocalProgram) -> list[Cut | Joins]:
     for value, at in leaving:
         if stored_tensor(value) is not None:
             cuts[at].stored[value] = cuts[at].outputs[value] = None
-        elif value.producer() is not None:
+        elif value.producer() in position:
             cuts[position[value.producer()]].outputs[value] = None
 
-    steps: list[Cut | Joins] = []
+    steps: list[Piece] = []
     for at, segment in enumerate(cuts):
         steps += [segment] if segment.outputs else []
         steps += collectives[at : at + 1]

@@ -19,6 +19,8 @@ def defer_sums(choices: dict[ir.Node, Choice]) -> None:
     if not any(result.unreduced for d in choices.values() for result in d.results):
         return
     readers = Counter(value for node in choices for value in reads(node))
+    # A sum that a body captures is reduced before it, and so once.
+    readers.update(v for node in choices for v in reads(node) if v.graph is not node.graph)
     partial: dict[ir.Value, Sharding] = {}
     possible: dict[ir.Node, Choice] = {}
     for node, choice in choices.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +14,10 @@ import onnx_ir as ir
 from shardwright import manifest as mf
 from shardwright import progress
 from shardwright.formats.weights import sample, write_tensors
-from shardwright.graph.values import DECLARED
-from shardwright.partitioning.cutting import Cut, cut
+from shardwright.graph.values import DECLARED, dims
+from shardwright.partitioning.cutting import Cut, Piece, cut
 from shardwright.partitioning.describing import Tables
+from shardwright.partitioning.items import Joins
 from shardwright.partitioning.localizing import localize
 from shardwright.partitioning.segments import Weights, segment_proto
 from shardwright.partitioning.steps import Placed, Program
@@ -40,7 +41,7 @@ class Folder:
     devices: list[DeviceFiles]
 
 
-def assemble(program: Program, dims: Mapping[str, int]) -> Folder:
+def assemble(program: Program, sizes: Mapping[str, int]) -> Folder:
     """Every device's segments, and the manifest. No large weight is read."""
     mesh, tables = program.mesh, Tables()
     devices, files = [], []
@@ -63,13 +64,13 @@ def assemble(program: Program, dims: Mapping[str, int]) -> Folder:
         version=mf.VERSION,
         identity="",
         mesh=mesh.sizes,
-        dims=dict(dims),
+        dims=dict(sizes),
         values=tables.values,
         inputs=tuple(inputs),
         outputs=tuple(outputs),
         collectives=tuple(tables.collectives),
         devices=tuple(devices),
-        whole=what_stayed_whole(program, dims),
+        whole=what_stayed_whole(program, sizes),
     )
     return Folder(manifest, files)
 
@@ -77,20 +78,34 @@ def assemble(program: Program, dims: Mapping[str, int]) -> Folder:
 def _device(program: Program, index: int, tables: Tables) -> tuple[mf.Device, DeviceFiles]:
     local = localize(program, index, tables)
     files = DeviceFiles({}, Weights())
-    steps: list[mf.Step] = []
-    read = set(local.outputs)
-    for step in cut(local):
-        if not isinstance(step, Cut):
-            steps.append(mf.Exchange(step.index))
-            continue
-        name = f"segment_{len(files.segments)}.onnx"
-        proto = segment_proto(step, local, program.model, files.weights)
-        files.segments[name] = proto.SerializeToString()
-        inputs, outputs = (
-            tuple(v.name or "" for v in side) for side in (step.inputs, step.outputs)
-        )
-        steps.append(mf.Segment(name, inputs, outputs))
-        read.update(step.inputs)
+    read = set(local.main.outputs)
+
+    def names(values: Iterable[ir.Value | None]) -> tuple[str, ...]:
+        listed = list(values)
+        read.update(value for value in listed if value is not None)
+        return tuple("" if value is None else value.name or "" for value in listed)
+
+    def written(piece: Piece) -> mf.Step:
+        if isinstance(piece, Joins):
+            return mf.Exchange(piece.index)
+        if isinstance(piece, Cut):
+            name = f"segment_{len(files.segments)}.onnx"
+            proto = segment_proto(piece, local, program.model, files.weights)
+            files.segments[name] = proto.SerializeToString()
+            return mf.Segment(name, names(piece.inputs), names(piece.outputs))
+        nested = piece.nested
+        operands, results = names(nested.operands), names(nested.results)
+        bodies = {
+            key: mf.Body(tuple(map(written, piece.blocks[key])), names(b.outputs), names(b.inputs))
+            for key, b in nested.blocks.items()
+        }
+        if "body" not in bodies:
+            return mf.Branch(operands[0], bodies["then_branch"], bodies["else_branch"], results)
+        trip, going = (len(dims(value) or ()) for value in nested.blocks["body"].inputs[:2])
+        start = operands[0], operands[1], operands[2:]
+        return mf.Loop(*start, bodies["body"], results, (trip, going), names(nested.if_none))
+
+    steps = tuple(map(written, cut(local.main)))
     sizes = {
         value.name or "": tuple(map(mf.size_text, key))
         if isinstance(key, tuple)
@@ -98,7 +113,7 @@ def _device(program: Program, index: int, tables: Tables) -> tuple[mf.Device, De
         for value, key in local.sizes.items()
         if value in read
     }
-    return mf.Device(tuple(steps), sizes, sum(files.weights.sizes.values())), files
+    return mf.Device(steps, sizes, sum(files.weights.sizes.values())), files
 
 
 def _stage(mesh: Mesh, device: int) -> int:

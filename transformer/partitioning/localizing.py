@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx_ir as ir
 
@@ -16,35 +16,15 @@ from shardwright.graph.values import SMALL, contents, dims, ranked, shape_of, st
 from shardwright.manifest import Collective
 from shardwright.ops.local import Device, Local, identity
 from shardwright.ops.registry import local_form_of
+from shardwright.partitioning.control import localize_control
 from shardwright.partitioning.describing import Tables, tensor
-from shardwright.partitioning.steps import Compute, Move, Placed, Program, Slice
+from shardwright.partitioning.items import Block, Item, Joins, LocalProgram
+from shardwright.partitioning.steps import Compute, Move, Placed, Program, Slice, Step
 from shardwright.sharding.layout import even
 from shardwright.sharding.mesh import PIPELINE_AXIS, Axis, places
 from shardwright.sharding.reshard import CollectiveKind
 from shardwright.sharding.sizes import Size
 from shardwright.sharding.tensor import Combiner, Sharding
-
-
-@dataclass(eq=False)
-class Joins:
-    """A device's part in a collective. In a send it has only an operand, or only a result."""
-
-    index: int
-    operand: ir.Value | None
-    result: ir.Value | None
-
-
-Item = ir.Node | Joins
-
-
-@dataclass
-class LocalProgram:
-    """What one device does. Stored tensors are values with a `const_value` and no producer."""
-
-    items: list[Item] = field(default_factory=list)
-    outputs: list[ir.Value] = field(default_factory=list)
-    sizes: dict[ir.Value, Size | tuple[Size, ...]] = field(default_factory=dict)
-    shardings: dict[str, Sharding] = field(default_factory=dict)
 
 
 def localize(program: Program, device: int, tables: Tables) -> LocalProgram:
@@ -59,6 +39,7 @@ class _Localizer(Device):
         self.stage = self.place.get(PIPELINE_AXIS, 0)
         self.op = Builder(program.model.opset_imports, program.names.copy())
         self.local = LocalProgram()
+        self.current, self.in_loop = self.local.main, False
         self.values: dict[Placed, ir.Value] = {}
         self.sized: dict[Size | tuple[Size, ...], ir.Value] = {}
         self.shapes: dict[tuple[Sharding, tuple[Size, ...]], ir.Shape] = {}
@@ -66,23 +47,45 @@ class _Localizer(Device):
         self.exchanges = 0
 
     def build(self) -> LocalProgram:
-        for step in self.program.steps:
-            if isinstance(step, Move):
-                self._move(step)
-            elif isinstance(step, Compute):
-                if step.stage == self.stage:
-                    self._compute(step)
-            elif step.result.stage == self.stage:
-                self._slice(step)
+        self.follow(self.program.steps)
         outputs = [placed for placed in self.program.outputs if placed.stage == self.stage]
-        self.local.outputs = [self._named(placed) for placed in outputs]
+        self.current.outputs = [self._named(placed) for placed in outputs]
         self._flush()
         assert self.op.opset == self.program.model.opset_imports.get("", 1)
         return self.local
 
+    def follow(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Move):
+                self._move(step)
+            elif (step.result if isinstance(step, Slice) else step).stage != self.stage:
+                continue
+            elif isinstance(step, Compute):
+                self._compute(step)
+            elif isinstance(step, Slice):
+                self._slice(step)
+            else:
+                localize_control(self, step)
+
+    def block(self, inputs: Sequence[ir.Value], build: Callable[[], Sequence[ir.Value]]) -> Block:
+        self._flush()
+        outer, inner = (self.current, self.in_loop), Block(inputs=list(inputs))
+        self.current, self.in_loop = inner, self.in_loop or bool(inputs)
+        inner.outputs = [self.op.Identity(value) for value in build()]
+        self._flush()
+        self.current, self.in_loop = outer
+        return inner
+
+    def append(self, item: Item) -> None:
+        self._flush()
+        self.current.items.append(item)
+
     def _flush(self) -> None:
-        self.local.items += self.op.nodes
+        self.current.items += self.op.nodes
         self.op.nodes.clear()
+
+    def _enter(self, key: Hashable, collective: Collective) -> None:
+        self.tables.add(key, msgspec.structs.replace(collective, in_loop=self.in_loop))
 
     def size(self, size: Size) -> ir.Value:
         return self._sized(size)
@@ -102,7 +105,7 @@ class _Localizer(Device):
             self.sized[key] = value
         return self.sized[key]
 
-    def _declare(self, value: ir.Value, placed: Placed) -> ir.Value:
+    def declare(self, value: ir.Value, placed: Placed) -> ir.Value:
         """Make a local value this device's share of a placed one."""
         value.name, value.type, value.shape = placed.name, placed.value.type, placed.value.shape
         if not placed.sharding.is_whole:
@@ -114,11 +117,11 @@ class _Localizer(Device):
         self.values[placed] = value
         return value
 
-    def _value(self, placed: Placed) -> ir.Value:
+    def value(self, placed: Placed) -> ir.Value:
         if placed in self.values:
             return self.values[placed]
         if placed.value.is_graph_input():
-            return self._declare(ir.Value(), placed)
+            return self.declare(ir.Value(), placed)
         if stored(placed.value) is not None:
             return self._share(placed)
         known = contents(placed.value)
@@ -128,7 +131,7 @@ class _Localizer(Device):
             value = self.op.Reshape(value, list(known.shape))
         if placed.value.dtype != ir.DataType.INT64:
             value = self.op.Cast(value, to=placed.value.dtype)
-        return self.values.setdefault(placed, value)
+        return value
 
     def _share(self, placed: Placed) -> ir.Value:
         share = stored(placed.value)
@@ -136,16 +139,14 @@ class _Localizer(Device):
         if any(placed.sharding.dims):
             pairs = zip(placed.sharding.dims, share.shape.numpy(), strict=True)
             share = TensorShare(share, [d.indices(n, self.place) if d else None for d, n in pairs])
-        value = self._declare(ir.Value(), placed)
+        value = self.declare(ir.Value(), placed)
         value.const_value = share
         return value
 
     def _named(self, placed: Placed) -> ir.Value:
         """The value under the name by which the manifest knows it."""
-        value = self._value(placed)
-        return (
-            value if value.name == placed.name else self._declare(self.op.Identity(value), placed)
-        )
+        value = self.value(placed)
+        return value if value.name == placed.name else self.declare(self.op.Identity(value), placed)
 
     def _slice(self, step: Slice) -> None:
         source = step.operand.value
@@ -153,11 +154,11 @@ class _Localizer(Device):
         if tensor is not None and (len(source.uses()) == 1 or tensor.size <= SMALL):
             self._share(step.result)
             return
-        value = first = self._value(step.operand)
+        value = first = self.value(step.operand)
         pairs = zip(step.result.sharding.dims, step.operand.sharding.dims, strict=True)
         for axis, ((inner, outer), size) in enumerate(zip(pairs, ranked(source), strict=True)):
             value = self.take(value, axis, inner, outer, size)
-        self._declare(self.op.Identity(value) if value is first else value, step.result)
+        self.declare(self.op.Identity(value) if value is first else value, step.result)
 
     def _move(self, step: Move) -> None:
         sends, receives = step.operand.stage == self.stage, step.result.stage == self.stage
@@ -167,12 +168,12 @@ class _Localizer(Device):
                 across = step.operand.stage != step.result.stage
                 stages = (step.operand.stage, step.result.stage) if across else (0, None)
             names = self.tables.describe(step.operand), self.tables.describe(step.result)
-            self.tables.add(step, Collective(step.kind, self._names(step.axes), *names, stages))
+            self._enter(step, Collective(step.kind, self._names(step.axes), *names, stages))
         if sends or receives:
             operand = self._named(step.operand) if sends else None
-            result = self._declare(ir.Value(), step.result) if receives else None
-            self._flush()
-            self.local.items.append(Joins(self.tables.index[step], operand, result))
+            self.append(Joins(self.tables.index[step], operand))
+        if receives:
+            self.declare(ir.Value(), step.result)
 
     def _names(self, axes: Collection[Axis]) -> tuple[str, ...]:
         return tuple(axis.name for axis in self.program.mesh.axes if axis in axes)
@@ -204,14 +205,12 @@ class _Localizer(Device):
             names = [self.program.names.fresh(f"{source}.{x}") for x in ("statistic", kind)]
             for name, sharding in zip(names, (before, Sharding.whole(len(sizes))), strict=True):
                 self.tables.values[name] = tensor(name, value.type, sizes, sharding)
-            self.tables.add(key, Collective(kind, self._names(axes), names[0], names[1]))
+            self._enter(key, Collective(kind, self._names(axes), names[0], names[1]))
         collective = self.tables.collectives[self.tables.index[key]]
         operand = self.op.Identity(value)
         operand.name = collective.operand
-        result = ir.Value(name=collective.result, type=value.type, shape=shape_of(sizes))
-        self._flush()
-        self.local.items.append(Joins(self.tables.index[key], operand, result))
-        return result
+        self.append(Joins(self.tables.index[key], operand))
+        return ir.Value(name=collective.result, type=value.type, shape=shape_of(sizes))
 
     def copy(
         self, node: ir.Node, inputs: Sequence[ir.Value | None], **attributes: Any
@@ -227,7 +226,7 @@ class _Localizer(Device):
 
     def _compute(self, step: Compute) -> None:
         node, choice = step.node, step.choice
-        inputs = [None if placed is None else self._value(placed) for placed in step.operands]
+        inputs = [None if placed is None else self.value(placed) for placed in step.operands]
         for index in choice.once:
             axes = {axis for operand in choice.operands for axis in operand.unreduced}
             if (value := inputs[index]) is not None and any(self.place[a.name] for a in axes):
@@ -252,7 +251,7 @@ class _Localizer(Device):
         fresh = {v for n in self.op.nodes[0 if self.exchanges else first :] for v in n.outputs}
         for value, placed in zip(made, step.results, strict=False):
             if value is not None and placed.name:
-                self._declare(value if value in fresh else self.op.Identity(value), placed)
+                self.declare(value if value in fresh else self.op.Identity(value), placed)
                 fresh.discard(value)
         self.op.nodes[-1].name = node.name
 
@@ -261,7 +260,7 @@ class _Localizer(Device):
         attributes = list(node.attributes.values())
         if bodies(node):
             attributes = [self._with_local_captures(attribute, step) for attribute in attributes]
-        outputs = [self._declare(ir.Value(), placed) for placed in step.results]
+        outputs = [self.declare(ir.Value(), placed) for placed in step.results]
         self.op.nodes.append(
             ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=node.name)
         )
@@ -273,7 +272,7 @@ class _Localizer(Device):
         for inner in body.all_nodes():
             for index, value in enumerate(inner.inputs):
                 if value is not None and value in step.captures:
-                    inner.replace_input_with(index, self._value(step.captures[value]))
+                    inner.replace_input_with(index, self.value(step.captures[value]))
         return ir.AttrGraph(attribute.name, body)
 
     def _made_up(self, local: Local, index: int) -> ir.Value:

@@ -15,7 +15,7 @@ from shardwright.graph.values import bits
 from shardwright.manifest import SHARDINGS_KEY, STAMP_LENGTH, WEIGHTS
 from shardwright.partitioning.cutting import Cut, stored_tensor
 from shardwright.partitioning.describing import type_name
-from shardwright.partitioning.localizing import LocalProgram
+from shardwright.partitioning.items import LocalProgram
 from shardwright.sharding.spec import format_spec
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -58,7 +58,35 @@ class Move:
     reason: str = ""
 
 
-Step = Compute | Slice | Move
+@dataclass(eq=False, slots=True)
+class Body:
+    """A subgraph's steps. Reshards of what it captures come before the node that holds it."""
+
+    inputs: list[Placed]
+    steps: list[Step]
+    outputs: list[Placed]
+
+
+@dataclass(eq=False, slots=True)
+class Control:
+    """Runs an If, a Loop or a Scan in which something is split. Bodies go by attribute name."""
+
+    node: ir.Node
+    stage: int
+    operands: list[Placed | None]
+    bodies: dict[str, Body]
+    results: list[Placed]
+
+
+Step = Compute | Slice | Move | Control
+
+
+def flattened(steps: Iterable[Step]) -> Iterator[Step]:
+    """Steps, each followed by those inside it."""
+    for step in steps:
+        yield step
+        for body in step.bodies.values() if isinstance(step, Control) else ():
+            yield from flattened(body.steps)
 
 
 @dataclass

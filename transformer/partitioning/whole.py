@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from shardwright.graph.values import SMALL, dims, final_sharding, nbytes, stored
 from shardwright.manifest import Whole
-from shardwright.partitioning.steps import Compute, Move, Program
+from shardwright.partitioning.steps import Compute, Move, Program, flattened
 from shardwright.sharding.mesh import PIPELINE_AXIS
 
 
@@ -17,7 +17,7 @@ def what_stayed_whole(program: Program, sizes: Mapping[str, int]) -> tuple[Whole
     if all(axis.size == 1 or axis.name == PIPELINE_AXIS for axis in program.mesh.axes):
         return ()
     reasons: dict[ir.Value, str] = {}
-    for step in program.steps:
+    for step in flattened(program.steps):
         if isinstance(step, Move) and step.kind == "all_gather":
             reasons.setdefault(step.operand.value, f"gathered: {step.reason}")
         if not isinstance(step, Compute):

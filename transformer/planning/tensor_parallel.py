@@ -13,6 +13,7 @@ from shardwright.graph.values import nbytes
 from shardwright.ops.factors import FactorRule
 from shardwright.planning.directions import Direction, Directions
 from shardwright.planning.factoring import Extent
+from shardwright.propagation.bodies import with_bodies
 from shardwright.sharding.layout import Layout, layout_of, tabulated
 from shardwright.sharding.mesh import Axis, Mesh
 from shardwright.sharding.spec import format_spec
@@ -23,7 +24,7 @@ _LEFT_WHOLE = 0.02
 
 def tensor_parallel(rules: Mapping[ir.Node, FactorRule], devices: int) -> Plan:
     """A plan that annotates only weights. Propagation finds the rest."""
-    axis, directions = Axis("tp", devices), Directions(rules)
+    axis, directions = Axis("tp", devices), Directions(with_bodies(rules))
     chosen = _chosen(directions)
     if not chosen:
         raise Infeasible(

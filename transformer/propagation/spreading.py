@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping
+from collections import defaultdict
 from functools import lru_cache
 
 import onnx_ir as ir
 
-from shardwright.graph.nodes import all_values, captured
+from shardwright.graph.nodes import all_values
 from shardwright.graph.values import SHARDING, SMALL, dims, nbytes, sharding_of, stored
 from shardwright.ops.factors import Entries, FactorRule, Label, Layouts, labels_of
+from shardwright.propagation.bodies import Rules, with_bodies
 from shardwright.sharding.coverage import covers, within
 from shardwright.sharding.layout import WHOLE, Layout
 from shardwright.sharding.tensor import Sharding
 
-Rules = Mapping[ir.Node, FactorRule]
 Use = tuple[ir.Node, int]
 
 REASON = "shardwright.reason"
@@ -61,14 +61,20 @@ class _Propagation:
     def __init__(self, graph: ir.Graph, rules: Rules) -> None:
         self.rules = rules
         self.nodes = list(rules)
-        self.index = {node: index for index, node in enumerate(self.nodes)}
-        self.given = {v: s for v in all_values(graph) if (s := sharding_of(v)) is not None}
+        values = (value for each in (graph, *graph.subgraphs()) for value in all_values(each))
+        self.given = {value: s for value in values if (s := sharding_of(value)) is not None}
         self.state = dict(self.given)
         self.pending: list[int] = []
         self.queued: set[int] = set()
         self.votes: dict[tuple[ir.Value, int, Layout], set[Use]] = {}
-        self.readers: dict[ir.Value, list[Use]] = {}
-        self.captured = {value for node in graph for value in captured(node)}
+        self.readers: defaultdict[ir.Value | None, list[Use]] = defaultdict(list)
+        self.touching: defaultdict[ir.Value | None, list[int]] = defaultdict(list)
+        for position, node in enumerate(self.nodes):
+            if node.op_type not in ("Shape", "Size"):  # These read no elements.
+                for index, value in enumerate(node.inputs):
+                    self.readers[value].append((node, index))
+                for value in (*node.inputs, *node.outputs):
+                    self.touching[value].append(position)
 
     def run(self) -> None:
         for value, sharding in self.given.items():
@@ -80,18 +86,10 @@ class _Propagation:
             self._visit(self.nodes[index])
 
     def _wake(self, value: ir.Value, but: ir.Node | None = None) -> None:
-        for node in (value.producer(), *(user for user, _ in self._readers(value))):
-            index = self.index.get(node) if node is not None and node is not but else None
-            if index is not None and index not in self.queued:
+        for index in self.touching[value]:
+            if index not in self.queued and self.nodes[index] is not but:
                 self.queued.add(index)
                 heapq.heappush(self.pending, index)
-
-    def _readers(self, value: ir.Value) -> list[Use]:
-        """The uses of a value that read its elements."""
-        if value not in self.readers:
-            uses = [(node, index) for node, index in value.uses() if node in self.rules]
-            self.readers[value] = [u for u in uses if u[0].op_type not in ("Shape", "Size")]
-        return self.readers[value]
 
     def _visit(self, node: ir.Node) -> None:
         rule = self.rules[node]
@@ -128,9 +126,7 @@ class _Propagation:
         A reader can always slice a whole value for free, so a value is split for its readers only
         if all of them ask. A weight is split for one, to save memory, if the others can follow.
         """
-        readers = self._readers(value)
-        if value in self.captured:
-            return before
+        readers = self.readers[value]
         if len(readers) == 1:
             return offer
         is_weight = stored(value) is not None and nbytes(value) > SMALL
@@ -156,7 +152,7 @@ class _Propagation:
 
 def propagate(graph: ir.Graph, rules: Rules) -> None:
     """Extend the open dimensions of a graph's shardings, in place. `rules` is in graph order."""
-    propagation = _Propagation(graph, rules)
+    propagation = _Propagation(graph, with_bodies(rules))
     propagation.run()
     for value, sharding in propagation.state.items():
         value.meta[SHARDING] = sharding
@@ -164,7 +160,7 @@ def propagate(graph: ir.Graph, rules: Rules) -> None:
 
 def close(graph: ir.Graph) -> None:
     """Make every sharding final: what is still open or missing stays as it is, or whole."""
-    for value in all_values(graph):
+    for value in (v for each in (graph, *graph.subgraphs()) for v in all_values(each)):
         if (sharding := sharding_of(value)) is not None:
             value.meta[SHARDING] = sharding.closed()
         elif (sizes := dims(value)) is not None:

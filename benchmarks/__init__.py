@@ -1,0 +1,1 @@
+"""Benchmarks. Each module with a `main` is a row of `make bench`."""
