@@ -1,4 +1,4 @@
-"""The sizes that a user gives to symbolic dimensions."""
+"""The sizes that a user gives to symbolic dimensions, and to budgets."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,6 +10,7 @@ DimSizes = Mapping[str, int | tuple[int, int]]
 """For each name, one size or both ends of a range."""
 
 _SIZES = re.compile(r"\s*([0-9]{1,18})\s*(?:\.\.\s*([0-9]{1,18})\s*)?")
+_BYTES = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 def parse_dims(texts: Iterable[str] | None) -> dict[str, int | tuple[int, int]]:
@@ -48,3 +49,11 @@ def check_dims(dims: DimSizes | None, known_names: Iterable[str]) -> None:
 def ends(size: int | tuple[int, int]) -> tuple[int, int]:
     """The least and the greatest of the sizes given for one dimension."""
     return (size[0], size[1]) if isinstance(size, tuple | list) else (size, size)
+
+
+def parse_bytes(amount: int | str) -> int:
+    """A number of bytes, from that or from text such as `500MB` and `4GiB`."""
+    if not (found := _BYTES.fullmatch(str(amount))):
+        raise ShardwrightError(f"{amount!r} is not a size. Write it as 500MB, 4GiB or in bytes.")
+    power = " kmgt".index((found[2] or " ").lower())
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)

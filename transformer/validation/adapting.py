@@ -20,23 +20,34 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if is_random(node) and not bodies(node)]
 
 
-def draw_numbers(model: ir.Model, reference: ir.Model | None = None) -> dict[str | None, int]:
-    """A number for each random value, which it shares with its counterpart in the reference.
+class Draws:
+    """The seed of each random value, which it shares with its counterpart in the reference.
 
     Counterparts have one name or, failing that, the same rank among the rest.
     """
-    names = [node.outputs[0].name for node in random_nodes(model)]
-    theirs = draw_numbers(reference) if reference else {}
-    unused = (number for name, number in theirs.items() if name not in names)
-    return {
-        name: theirs[name] if name in theirs else next(unused, len(theirs) + index)
-        for index, name in enumerate(names)
-    }
 
+    def __init__(
+        self, seed: int, model: ir.Model | None = None, reference: Draws | None = None
+    ) -> None:
+        names = [node.outputs[0].name for node in random_nodes(model)] if model else []
+        theirs = reference._numbers if reference else {}
+        unused = (number for name, number in theirs.items() if name not in names)
+        self._seed = seed
+        self._numbers: dict[str | None, int] = {
+            name: theirs[name] if name in theirs else next(unused, len(theirs) + index)
+            for index, name in enumerate(names)
+        }
 
-def seed_for(seed: int, number: int) -> int:
-    """The seed of one random value. It is small, since the attribute is a float32."""
-    return int(np.random.default_rng([seed, number]).integers(1, 1 << 24))
+    def __bool__(self) -> bool:
+        return bool(self._numbers)
+
+    def seed(self, node: ir.Node, copy: int = 0) -> int:
+        """A node's seed, small enough for a float32. Copies that would draw apart still do."""
+        name = node.outputs[0].name
+        key = [self._seed, self._numbers.get(name, len(self._numbers))]
+        if "seed" not in node.attributes and copy:
+            key.append(copy)
+        return int(np.random.default_rng(key).integers(1, 1 << 24))
 
 
 def set_seeds(model: ir.Model, seeds: Seeds) -> None:

@@ -30,6 +30,8 @@ class Case:
     feeds: Values
     expected: Values
     sizes: Sizes
+    made_up: tuple[str, ...] = ()
+    """The inputs that a user's set lacked."""
 
     @property
     def is_finite(self) -> bool:
@@ -62,25 +64,33 @@ class Cases:
         self._signature, self._reference, self._dims, self._seed = signature, reference, dims, seed
         self._negative_indices = negative_indices
         self._demands: Mapping[str, sz.Size] = {}
-        self._drawn = 0
+        self._drawn, self._accepted = 0, Style()
+        self.takes_inputs, self.inputs_were_given = bool(signature.inputs), False
+        self.leading = self._leading()
         self.rejected: list[tuple[Sizes, str]] = []
         """The sizes that the reference did not accept, and why."""
         self.unmet: list[str] = []
         """The same for the ends of the ranges that were asked for."""
 
     def generated(self) -> list[Case]:
-        """Cases at several sets of sizes, with values of several kinds. Empty if none runs."""
+        """Cases at several sets of sizes, with values of several kinds."""
         cases = self._search(Style()) or self._search(Style(tame=True))
+        cases = cases or self._search(Style(tame=True, turn=1))
         if not cases:
-            cases = self._search(Style(tame=True, turn=1))
+            sizes, reason = self.rejected[0]
+            at = f" (at {describe(sizes)})" if sizes else ""
+            raise RunFailed(
+                f"runs on none of the generated inputs{at}: {reason}. "
+                "Give sizes with --dim, or real inputs with --inputs"
+            )
         for end in (0, 1):
             wanted = {name: ends(size)[end] for name, size in self._dims.items()}
-            if cases and not any(wanted.items() <= case.sizes.items() for case in cases):
+            if not any(wanted.items() <= case.sizes.items() for case in cases):
                 found = self._first([self._complete(cases[0].sizes, end)], Style())
                 cases += found
                 if not found:
                     self.unmet.append(f"at {describe(wanted)}: {self.rejected[-1][1]}")
-        if cases and not any(case.is_finite for case in cases):
+        if not any(case.is_finite for case in cases):
             cases += self._first([cases[0].sizes], Style(tame=True))
         return cases
 
@@ -99,14 +109,42 @@ class Cases:
             for symbol, size in zip(port.shape or (), array.shape, strict=False)
             if isinstance(symbol, str)
         }
-        missing = any(port.name not in given for port in self._signature.inputs)
+        self.inputs_were_given = True
+        missing = tuple(port.name for port in self._signature.inputs if port.name not in given)
         if missing and self._signature.pasts:
             self._demands = self._signature.demands
         for guess in itertools.chain([self._guess(2, (7, 5), 0)], self._roomy() if missing else ()):
             sizes = self._complete(guess, 0, bound)
             if found := self._first([sizes], Style(), given):
-                return replace(found[0], label=label)
-        raise RunFailed(self.rejected[-1][1])
+                return replace(found[0], label=label, made_up=missing)
+        raise RunFailed(f"does not run on {label}: {self.rejected[-1][1]}")
+
+    def free_symbols(self) -> list[str]:
+        """Those that a caller should be able to vary. A cache's widths are its weights' affair."""
+        signature = self._signature
+        pinned = {name for name, size in self._dims.items() if len(set(ends(size))) == 1}
+        pinned |= signature.formulas.keys()
+        others = {s for p in signature.inputs if p.role.past_axis is None for s in p.symbols}
+        caches = {s for p in signature.inputs if p.role.past_axis is not None for s in p.symbols}
+        pinned |= caches - others - signature.pasts
+        used = {*others, *caches, *(s for f in signature.formulas.values() for s in sz.symbols(f))}
+        return [name for name in signature.symbols if name in used - pinned]
+
+    def was_asked(self, symbol: str) -> bool:
+        """Whether the user said what sizes a symbol takes."""
+        return symbol in self._dims
+
+    def resized(self, sizes: Sizes, symbol: str, options: Sequence[int] = ()) -> list[Case]:
+        """A case that runs with one symbol, and those that must equal it, at another size."""
+        size = sizes[symbol]
+        tied = [n for n in sizes if n == symbol or (sizes[n] == size and n not in self._dims)]
+        guesses = (
+            self._complete(sizes | dict.fromkeys(names, other), 0, {symbol: other})
+            for other in options or (size * 2, size + 1, *_ROOMY)
+            for names in ([symbol], tied)
+            if other != size
+        )
+        return self._first(guesses, self._accepted)
 
     def _search(self, style: Style) -> list[Case]:
         signature = self._signature
@@ -124,14 +162,14 @@ class Cases:
             first = first or self._first((self._complete(sizes, 0) for sizes in others), style)
         if not first:
             return []
-        working = first[0].sizes
+        working, self._accepted = first[0].sizes, style
         cases = first
         plans = [(self._guess(1, (1,), 1), 1.0), *zip(guesses[1:], (0.05, 4.0), strict=False)]
         if not signature.pasts:
             plans.append((self._guess(5, (2, 3), 0), 4.0))
         for turn, (guess, spread) in enumerate(plans, 1):
             # Where only some sizes suit the model, at least its leading dimension varies.
-            rows = {name: guess[name] for name in self._leading()}
+            rows = {name: guess[name] for name in self.leading}
             end = int(turn == 2)
             options = [self._complete(sizes, end) for sizes in (guess, working | rows, working)]
             varied = replace(style, spread=spread, turn=style.turn + turn * (not style.tame))
@@ -162,7 +200,7 @@ class Cases:
 
     def _guess(self, rows: int, others: Sequence[int], past: int) -> Sizes:
         """Different names get different sizes. Nameless dimensions in like places get the same."""
-        leading, upcoming = self._leading(), itertools.cycle(others)
+        leading, upcoming = self.leading, itertools.cycle(others)
         named = [name for name in leading if self._is_named(name)]
         sizes = {name: rows for name in leading if name not in named[1:]}
         sizes |= dict.fromkeys(self._signature.pasts, past)

@@ -30,13 +30,14 @@ class Link:
         self.unfed = [name for name in candidate.inputs if name not in self.inputs.values()]
         self.renamed = {a: b for a, b in (self.inputs | self.outputs).items() if a != b}
         # JAX computes in 32 bits what ONNX has in 64.
-        self._other_format = reference.optimizes != candidate.optimizes
+        self._other_format = reference.is_xla or candidate.is_xla
 
     def feeds(self, feeds: Values) -> Values:
         """The candidate's inputs."""
         ports = self._candidate.inputs
-        dropped = self.inputs.keys() ^ feeds.keys() if self._candidate.program is None else ()
-        named = {self.inputs.get(n, n): value for n, value in feeds.items() if n not in dropped}
+        named = {self.inputs.get(name, name): value for name, value in feeds.items()}
+        if self._candidate.program is None:  # Only a session has defaults to override.
+            named = {name: value for name, value in named.items() if name in ports}
         return {name: self._converted(value, ports.get(name)) for name, value in named.items()}
 
     def results(self, results: Values, expected: Values) -> Values:

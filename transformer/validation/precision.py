@@ -75,6 +75,7 @@ class Precision:
         self.is_quantized = self.quantizes_activations or any(
             node.op_type in _PACKED for node in graph.all_nodes()
         )
+        self.has_integer_kernels = any(n.op_type.startswith(("QLinear", "QGemm")) for n in on_data)
         self.storage = 0.0
         """The epsilon of the coarsest weights."""
         self.arithmetic = {name_of(value): _epsilon(value.dtype) for value in graph.inputs}
@@ -91,3 +92,4 @@ class Precision:
             if node.op_type not in _SIZES_ONLY:
                 epsilon = max([epsilon, *(self.arithmetic.get(name_of(v), 0) for v in reads(node))])
             self.arithmetic.update((name_of(value), epsilon) for value in node.outputs)
+        self.coarsest = max(self.arithmetic.values(), default=0.0)

@@ -33,15 +33,16 @@ class Program:
     """A model without functions, which this owns, and the file that it came from, if any."""
 
     def __init__(
-        self, model: ir.Model, path: Path | None, seeds: Seeds, *, large: bool | None = None
+        self, model: ir.Model, path: Path | None, seeds: Seeds, *, large: bool = False
     ) -> None:
         self.model, self.graph = model, model.graph
         self.is_random = bool(random_nodes(model))
         set_seeds(model, seeds)
         self._dtypes = {name_of(value): value.dtype for value in self.graph.outputs}
         self._widened = widen_bfloat16(model)
-        self.large = weight_bytes(self.graph.initializers.values()) > LARGE or bool(large)
-        self._path = None if self.is_random or self._widened or self.large else path
+        self.large = large or weight_bytes(self.graph.initializers.values()) > LARGE
+        one_piece = not self.large or weight_bytes(self.graph.initializers.values()) <= PIECE
+        self._path = path if one_piece and not (self.is_random or self._widened) else None
         self.excerpts = Excerpts(model)
         self._open: tuple[Level, Runner | Probe] | None = None
 
@@ -99,7 +100,10 @@ class Probe:
         edit: Callable[[onnx.ModelProto], None] | None = None,
     ) -> None:
         self._program, self._level, self._declared, self._edit = program, level, declared, edit
-        self._wanted = dict.fromkeys(results_of(program.graph) if wanted is None else wanted)
+        computing = (
+            n for n in program.graph if n.op_type != "Constant" or n.outputs[0].is_graph_output()
+        )
+        self._wanted = dict.fromkeys(results_of(computing) if wanted is None else wanted)
         self._nodes = list(program.graph)
         self._last_read = {v: i for i, node in enumerate(self._nodes) for v in reads(node)}
         self._kept: tuple[frozenset[str], Runner] | None = None
@@ -170,7 +174,7 @@ class Probe:
             if value.name in self._wanted or self._last_read.get(value, 0) >= stop
         ]
         if start == 0:
-            asked = (self._program.values[name] for name in self._wanted)
+            asked = filter(None, map(self._program.values.get, self._wanted))
             outputs += [value for value in asked if value.producer() is None]
         return outputs
 

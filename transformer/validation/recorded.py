@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -16,6 +14,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from shardwright.arrays import read_arrays
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.files import PathLike
 from shardwright.graph.values import describe
@@ -46,15 +45,22 @@ def read_recordings(
         )
     path = Path(source)
     if not path.is_dir():
-        return [(path.name, _read_npz(path))]
-    if folders := test_data_sets(path):
+        return [(path.name, read_arrays(path))]
+    if folders := _data_sets(path):
         return [(folder.name, _read_protos(folder, side, ports)) for folder in folders]
     if not (files := sorted(path.glob("*.npz"), key=_natural)):
         raise ShardwrightError(f"{path} holds no .npz file and no test_data_set folder.")
-    return [(file.name, _read_npz(file)) for file in files]
+    return [(file.name, read_arrays(file)) for file in files]
 
 
-def test_data_sets(path: Path) -> list[Path]:
+def holds_inputs(source: Recordings | None) -> bool:
+    """Whether recorded outputs are ONNX's test data, which has their inputs too."""
+    if isinstance(source, list | tuple):
+        return bool(source) and all(map(holds_inputs, source))
+    return isinstance(source, str | os.PathLike) and bool(_data_sets(Path(source)))
+
+
+def _data_sets(path: Path) -> list[Path]:
     """The folder itself if it is one of ONNX's sets of test data, or else those inside it."""
     if any(path.glob("input_*.pb")) or any(path.glob("output_*.pb")):
         return [path]
@@ -63,19 +69,6 @@ def test_data_sets(path: Path) -> list[Path]:
 
 def _natural(path: Path) -> list[int | str]:
     return [int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]+)", path.name))]
-
-
-def _read_npz(path: Path) -> Values:
-    if not path.exists():
-        raise ShardwrightError(f"{path} does not exist. Give an .npz file, or a folder of them.")
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return {name: archive[name] for name in archive.files}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, MemoryError) as error:
-        raise ShardwrightError(
-            f"cannot read {path} as an .npz file: {str(error).rstrip('.')}. "
-            "Write it with numpy.savez(path, name=array)."
-        ) from None
 
 
 def _read_protos(folder: Path, side: Side, ports: Sequence[ir.Value]) -> Values:

@@ -10,6 +10,8 @@ from msgspec import Struct
 
 from shardwright.errors import ShardwrightError
 
+RESPONSIVE = "outputs depend on inputs"
+
 
 class OutputResult(Struct, frozen=True):
     """One output, on the inputs where it did worst."""

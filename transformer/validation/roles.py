@@ -16,14 +16,14 @@ Use = tuple[ir.Node, int]
 _COPIES_FIRST = {
     *("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose"),
     *("Expand", "Tile", "Slice", "Split", "Gather", "GatherND", "GatherElements", "Pad"),
-    *("broadcast_in_dim", "reshape", "convert", "transpose", "slice", "dynamic_broadcast_in_dim"),
+    "Clip",
 }
-_COPIES_ANY = {"Concat", "Where", "select", "concatenate"}
+_COPIES_ANY = {"Concat", "Where", "Min", "Max"}
 _COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Not", "And", "Or", "Equal", "Min", "Max"}
 _POSITIVE = {("Div", 1), ("Mod", 1), ("Log", 0), ("Sqrt", 0), ("Reciprocal", 0), ("Pow", 0)}
 _POSITIVE |= {("BatchNormalization", 4), ("QuantizeLinear", 1), ("DequantizeLinear", 1)}
-_POSITIVE |= {("BitShift", 1), ("divide", 1), ("remainder", 1), ("Resize", 2), ("Upsample", 1)}
+_POSITIVE |= {("BitShift", 1), ("Resize", 2), ("Upsample", 1)}
 _COUNTS = {("Reshape", 1), ("Expand", 1), ("Tile", 1), ("ConstantOfShape", 0), ("TopK", 1)}
 _COUNTS |= {("Loop", 0), ("Range", 1), ("Range", 2), ("Resize", 3), ("OneHot", 1), ("Pad", 1)}
 _COUNTS |= {("Pow", 1), ("Slice", 2), ("Slice", 4)}
@@ -41,7 +41,6 @@ _TABLES = {
     ("RotaryEmbedding", 1): (2, "", 0),
     ("RotaryEmbedding", 3): (1, "", 0),
     ("GroupQueryAttention", 9): (7, "", 0),
-    ("gather", 1): (0, "", 0),
 }
 _PASTS = {"GroupQueryAttention": (3, 4), "MultiHeadAttention": (6, 7), "Attention": (4, 5)}
 _FARTHEST = 200

@@ -14,6 +14,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from shardwright.errors import ShardwrightError
+from shardwright.runtime.segments import complaint
 
 Values = dict[str, Any]
 """Tensors, sequences and optionals, by name."""
@@ -39,9 +40,7 @@ class LoadFailed(RunFailed):
 
 
 def _reason(error: Exception) -> str:
-    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
-    text = re.sub(r"\S+\.(cc|h|cpp):\d+ .*?\)( const)?( \[with .*?\])? ", "", text)
-    return " ".join(text.split())[:600].rstrip(".")
+    return complaint(error)[:600].rstrip(".")
 
 
 class Runner:

@@ -9,7 +9,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError
-from shardwright.graph.nodes import operand
+from shardwright.graph.nodes import all_values, operand
 from shardwright.graph.values import Dims, dims
 from shardwright.sharding import sizes as sz
 from shardwright.sharding.sizes import Size
@@ -55,13 +55,23 @@ def labels_of(value: ir.Value) -> tuple[int | str, ...] | None:
 class Signature:
     """All that is known about the calls that a model accepts."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
+    def __init__(self, model: ir.Model, readable: ir.Model | None = None) -> None:
+        """`readable` is the same model in standard ops, if it has others."""
+        self._model = readable or model
+        ports = zip(required_inputs(model.graph), required_inputs(self._model.graph), strict=True)
         self.inputs = [
-            Input(name_of(value), value.type, labels_of(value), role_of(value, self._shape_of))
-            for value in required_inputs(model.graph)
+            Input(
+                name_of(port),
+                port.type,
+                labels_of(port),
+                role_of(used, lambda v: self.shape_of(name_of(v))),
+            )
+            for port, used in ports
         ]
-        self.symbols = list(dict.fromkeys(s for port in self.inputs for s in port.symbols))
+        labels = dict.fromkeys(label for port in self.inputs for label in port.symbols)
+        self._written = {label: found for label in labels if (found := _expression(label))}
+        inner = [name for each in self._written.values() for name in sorted(sz.symbols(each))]
+        self.symbols = list(dict.fromkeys([*labels, *inner]))
         self.pasts = {
             size
             for port in self.inputs
@@ -80,23 +90,17 @@ class Signature:
 
     @cached_property
     def _shapes(self) -> dict[str | None, Dims | None]:
-        nodes = self._inferred.all_nodes()
-        return {value.name: dims(value) for node in nodes for value in node.inputs if value}
+        graphs = [*self._inferred.subgraphs(), self._inferred]
+        return {value.name: dims(value) for graph in graphs for value in all_values(graph)}
 
-    def _shape_of(self, value: ir.Value) -> Dims | None:
-        return self._shapes.get(value.name)
+    def shape_of(self, name: str) -> Dims | None:
+        """The symbolic sizes of any value."""
+        return self._shapes.get(name)
 
     @cached_property
     def formulas(self) -> dict[str, Size]:
         """The symbols that follow from others: by their own text, or as a cache's total length."""
-        formulas: dict[str, Size] = {}
-        for label in self.symbols:
-            try:
-                size = sz.parse_size(label) if not label.isidentifier() else 0
-            except (ShardwrightError, ValueError):
-                continue
-            if (used := sz.symbols(size)) and used <= set(self.symbols) - {label}:
-                formulas[label] = size
+        formulas = dict(self._written)
         others = [p for p in self.inputs if not p.role.mask and p.role.past_axis is None]
         steps = [port.shape[1] for port in others if port.shape and len(port.shape) > 1]
         taken = {s for port in self.inputs if not port.role.mask for s in port.symbols}
@@ -125,6 +129,15 @@ class Signature:
                         found = {n: _resolved(s, {name: other}) for n, s in found.items()}
                         found[name] = other
         return found
+
+
+def _expression(label: str) -> Size | None:
+    """The size that a label such as `2*n` or `past + 1` spells; `batch-size` is only a name."""
+    try:
+        size = 0 if label.isidentifier() else sz.parse_size(label)
+    except (ShardwrightError, ValueError):
+        return None
+    return size if sz.symbols(size) - {label} and sz.non_negative(size) else None
 
 
 def _resolved(size: Size, found: dict[str, Size]) -> Size:

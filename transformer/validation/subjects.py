@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from shardwright.validation.adapting import draw_numbers, seed_for
+from shardwright.validation.adapting import Draws
 from shardwright.validation.excerpts import name_of
 from shardwright.validation.precision import Precision
 from shardwright.validation.programs import Program
@@ -33,6 +33,9 @@ class Subject(ABC):
     """Its graph, if onnxruntime runs it as one."""
     optimizes = True
     """Whether it runs differently at different levels."""
+    is_on_view = False
+    """Whether the values inside it can be seen and replaced."""
+    is_xla = False
 
     @abstractmethod
     def run(self, feeds: Values, level: Level = Level.PLAIN) -> Values:
@@ -55,22 +58,19 @@ class OnnxSubject(Subject):
     """A model that onnxruntime runs."""
 
     program: Program
+    is_on_view = True
 
     def __init__(
         self,
         model: ir.Model,
         label: str,
         path: Path | None,
-        seed: int,
-        reference: ir.Model | None = None,
+        draws: Draws,
     ) -> None:
         self.label, self.inputs = label, _ports(model)
         self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs)))
         self.precision = Precision(model)
-        numbers = draw_numbers(model, reference)
-        self.program = Program(
-            model, path, lambda node: seed_for(seed, numbers[node.outputs[0].name])
-        )
+        self.program = Program(model, path, draws.seed)
 
     def run(self, feeds: Values, level: Level = Level.PLAIN) -> Values:
         return self.program.run(feeds, level)
@@ -85,11 +85,16 @@ class ForeignSubject(Subject):
     optimizes = False
 
     def __init__(
-        self, model: ir.Model, label: str, function: Callable[[Values], Mapping[str, Any]]
+        self,
+        model: ir.Model,
+        label: str,
+        function: Callable[[Values], Mapping[str, Any]],
+        *,
+        is_xla: bool = False,
     ) -> None:
         self.label, self.inputs = label, _ports(model)
         self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs)))
-        self._function = function
+        self._function, self.is_xla = function, is_xla
 
     def run(self, feeds: Values, level: Level = Level.PLAIN) -> Values:
         try:

@@ -1,0 +1,246 @@
+"""Looking inside both models once an output differs: is it only rounding, and if not, where?"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from shardwright.graph.names import module_path
+from shardwright.validation import noise
+from shardwright.validation.cases import Case
+from shardwright.validation.comparing import (
+    SINGLE,
+    Tolerance,
+    compare,
+    distance,
+    is_float,
+    scale_of,
+)
+from shardwright.validation.excerpts import name_of
+from shardwright.validation.linking import Link
+from shardwright.validation.locating import contrast, origin, unpaired_before
+from shardwright.validation.noise import Movement
+from shardwright.validation.observing import (
+    Observation,
+    Scene,
+    Sight,
+    observe_model,
+    seen_in,
+    typed_like,
+)
+from shardwright.validation.pairing import Pairing, operands
+from shardwright.validation.partitions import PartitionSubject
+from shardwright.validation.precision import jumps, varying
+from shardwright.validation.programs import Probe, Program
+from shardwright.validation.results import Divergence, Drift
+from shardwright.validation.sessions import Values
+from shardwright.validation.subjects import Subject
+
+
+class Inquiry:
+    """The insides of a reference that is on view, and of its candidate, on one case."""
+
+    def __init__(
+        self,
+        reference: Program,
+        candidate: Subject,
+        link: Link,
+        tolerance: Callable[[str], Tolerance],
+        case: Case,
+        near: float,
+    ) -> None:
+        self._reference, self._candidate, self._link = reference, candidate, link
+        self._tolerance, self._near, self.case = tolerance, near, case
+        self._expected = case.feeds | Probe(reference).salvage(case.feeds)[0]
+        self.dtypes = dtypes_of(self._expected)
+        self._actual: Values = {}
+        self._free: Observation | None = None
+        self._distances: dict[str, float] = {}
+        self.pairs = {name: name for name in self._expected}
+        if (program := candidate.program) is not None:
+            feeds = link.feeds(case.feeds)
+            self._actual, failure = Probe(program).salvage(feeds)
+            pairing = Pairing(reference, self._expected, program, self._actual, near)
+            pairing.pair({ours: theirs for theirs, ours in (link.inputs | link.outputs).items()})
+            self.pairs, self._distances = pairing.pairs, pairing.distances
+            scene = Scene(lambda: program, feeds | self._actual, self.pairs)
+            self._free = seen_in(scene, self._actual, self.pairs, self._expected, failure)
+
+    @cached_property
+    def anchors(self) -> set[str]:
+        """The values in which a last bit can decide a whole step, or paired ones before them."""
+        graph, live = self._reference.graph, varying(self._reference.graph)
+        usable = {self.pairs[ours] for ours, gap in self._distances.items() if gap < 1}
+        if isinstance(self._candidate, PartitionSubject):
+            usable = self._candidate.names_on_view()
+        pending = [
+            name
+            for node in graph
+            if jumps(node)
+            for name in operands(node)
+            if name in self.dtypes and is_float(self.dtypes[name])
+        ]
+        found, seen = set(), set()
+        while pending:
+            value = self._reference.values[pending.pop()]
+            if value in seen or value not in live or (node := value.producer()) is None:
+                continue
+            seen.add(value)
+            if value.name in usable:
+                found.add(name_of(value))
+            else:
+                pending += operands(node)
+        return found
+
+    def _observe(self, case: Case, reference: Values, forced: Collection[str]) -> Observation:
+        feeds, candidate = self._link.feeds(case.feeds), self._candidate
+        if isinstance(candidate, PartitionSubject):
+            return candidate.observe(feeds, reference, forced)
+        if candidate.program is None:
+            return Observation()
+        # Casts make several values stand for one. Only those that are like it are compared.
+        pairs = {
+            ours: theirs
+            for ours, theirs in self.pairs.items()
+            if theirs not in forced or self._distances.get(ours, 1) < 1
+        }
+        return observe_model(candidate.program, feeds, pairs, reference, forced, self._actual)
+
+    def unexplained(self, case: Case, names: Collection[str], epsilon: float) -> set[str]:
+        """Those of the named outputs whose errors rounding does not explain, piece by piece."""
+        wanted = [*self.anchors, *names]
+        steady = Probe(self._reference, wanted).salvage(case.feeds)[0]
+        sights = self._observe(case, steady, self.anchors).sights
+        unseen = set(names) - {sight.source for sight in sights}
+        doubts = [sight for sight in sights if not self._agrees(sight, steady, Movement())]
+        given = {name: steady[name] for name in self.anchors if name in steady}
+        shaken = Probe(self._reference, wanted, edit=noise.Shaker(self.dtypes, epsilon))
+        doubted = {sight.source: steady[sight.source] for sight in doubts}
+        trials = noise.movements(lambda: shaken.run(case.feeds, given), doubted)
+        while doubts and (moved := next(trials, None)) is not None:
+            doubts = [s for s in doubts if not self._agrees(s, steady, moved[s.source])]
+        return unseen | (self._downstream(sight.source for sight in doubts) & set(names))
+
+    def _agrees(self, sight: Sight, whole: Values, moved: Movement) -> bool:
+        tolerance = self._tolerance(sight.source)
+        if sight.selection and is_float(sight.expected.dtype):
+            floor, _ = tolerance.bounds(sight.expected.dtype, scale_of(whole[sight.source]))
+            tolerance = replace(tolerance, slack=floor)
+        return noise.explains(moved, _typed_as_reference(sight), sight.expected, tolerance)
+
+    def _downstream(self, names: Iterable[str]) -> set[str]:
+        reached = set(names)
+        for node in self._reference.graph if reached else ():
+            if not reached.isdisjoint(operands(node)):
+                reached.update(map(name_of, node.outputs))
+        return reached
+
+    @cached_property
+    def _view(self) -> tuple[Observation, dict[str, tuple[float, Sight]], set[str]]:
+        """Every paired value with its distance, worst device first, and those that were forced."""
+        forced = self.anchors
+        free = self._free if not forced else None
+        observation = free or self._observe(self.case, self._expected, forced)
+        worst: dict[str, tuple[float, Sight]] = {}
+        for sight in observation.sights:
+            key = sight.name if self._candidate.program else sight.source
+            gap = self._distances.get(key, 0) if free else distance(sight.actual, sight.expected)
+            if key not in worst or gap > worst[key][0]:
+                worst[key] = gap, sight
+        return observation, worst, {key for key, (_, s) in worst.items() if s.source in forced}
+
+    def profile(self) -> list[Drift]:
+        """The distance of each paired value, in the reference's order."""
+        gaps = {sight.source: gap for gap, sight in self._view[1].values()}
+        made = (name for name in self._expected if name not in self.case.feeds)
+        return [Drift(name, gaps[name]) for name in made if name in gaps]
+
+    def locate(
+        self, failed: Collection[str], epsilon: float
+    ) -> tuple[Divergence, Sight | None] | None:
+        """Where the difference in the `failed` outputs starts."""
+        observation, worst, forced = self._view
+        graph = (self._candidate.program or self._reference).graph
+        roots = [
+            key
+            for key, (_, sight) in worst.items()
+            if sight.source in failed
+            or (key in forced and not self._agrees(sight, self._expected, Movement()))
+        ]
+        if observation.failure:
+            roots += [name for name in operands(observation.failure[0]) if name in worst]
+            roots += [
+                n for m in unpaired_before(observation.failure[0], worst) for n in operands(m)
+            ]
+        distances = {key: gap for key, (gap, _) in worst.items()}
+        if (key := origin(graph, distances, roots, forced, max(epsilon, SINGLE))) is not None:
+            return self._describe(worst[key][1]), worst[key][1]
+        if observation.failure:
+            node, reason, scene = observation.failure
+            name, module = name_of(node.outputs[0]), module_path(node)
+            detail = f"it fails: {reason}"
+            return Divergence(
+                name, node.name or None, node.op_type, module, scene.device, detail=detail
+            ), None
+        return None
+
+    def _describe(self, sight: Sight) -> Divergence:
+        theirs = self._reference.values[sight.source].producer()
+        scene = sight.scene
+        ours = scene.open().values[sight.name].producer() if scene.open else None
+        result = compare(sight.name, _typed_as_reference(sight), sight.expected, Tolerance(atol=0))
+        name, device, hint = sight.name, sight.scene.device, None
+        if isinstance(self._candidate, PartitionSubject):
+            if ours is None:  # What several devices made together is no one's alone.
+                device, hint = None, "once the devices' parts are put together"
+            elif theirs is not None and ours.op_type != theirs.op_type:
+                hint = f"the device computes it with {ours.op_type}"
+            if theirs is not None and (wrong := self._candidate.wrong_weight(theirs)):
+                device, hint = wrong[0], f"its share of the weight {wrong[1]!r} differs"
+            name, ours = sight.source, theirs
+        elif ours is not None and theirs is not None:
+            if sight.source in self._link.outputs and (start := self._unmatched_start(ours)):
+                ours, name = start, name_of(start.outputs[0])
+                hint = f"from here on nothing matches the reference; output {sight.source!r}"
+            else:
+                hint = contrast(ours, theirs, self.pairs)
+        index = sight.whole_index(result.index)
+        size = result.problem
+        if result.max_abs_error and index is not None and result.scale is not None:
+            size = f"off by {result.max_abs_error:.3g} at {list(index)} (scale {result.scale:.3g})"
+        modules = (module_path(node) for node in (ours, theirs) if node is not None)
+        return Divergence(
+            name,
+            ours.name or None if ours is not None else None,
+            ours.op_type if ours is not None else None,
+            next(filter(None, modules), None),
+            device,
+            sight.source,
+            result.max_abs_error,
+            result.scale,
+            index,
+            "; ".join(filter(None, (hint, size))),
+        )
+
+    def _unmatched_start(self, last: ir.Node) -> ir.Node | None:
+        """The first node that works on data in a stretch before an output where nothing pairs."""
+        assert self._candidate.program is not None
+        graph = self._candidate.program.graph
+        stretch, live = set(unpaired_before(last, self.pairs)) - {last}, varying(graph)
+        return next((node for node in graph if node in stretch and node.outputs[0] in live), None)
+
+
+def dtypes_of(values: Values) -> dict[str, np.dtype[Any]]:
+    """The element types of those values that are tensors."""
+    return {name: v.dtype for name, v in values.items() if isinstance(v, np.ndarray)}
+
+
+def _typed_as_reference(sight: Sight) -> Any:
+    sides = sight.actual, sight.expected
+    rounded = all(isinstance(side, np.ndarray) and is_float(side.dtype) for side in sides)
+    return typed_like(*sides) if rounded else sight.actual
