@@ -173,12 +173,23 @@ def overwritten(place, data):
 def without_collective(folder, index):
     """Each device keeps its own partial sum, and takes it for the total."""
     path = folder / "manifest.json"
-    before = path.read_text()
-    manifest = json.loads(before)
-    manifest["collectives"][index]["axes"] = []
+    before = {path: path.read_bytes()}
+    manifest = json.loads(before[path])
+    operand, result = (manifest["collectives"][index][key] for key in ("operand", "result"))
+    for number, device in enumerate(manifest["devices"]):
+        device["steps"] = [step for step in device["steps"] if step.get("index") != index]
+        maker = next(step for step in device["steps"] if operand in step.get("outputs", ()))
+        maker["outputs"].append(result)
+        file = folder / f"device_{number}" / maker["file"]
+        before[file] = file.read_bytes()
+        segment = onnx.load(file, load_external_data=False)
+        segment.graph.node.append(onnx.helper.make_node("Identity", [operand], [result]))
+        segment.graph.output.add(name=result)
+        file.write_bytes(segment.SerializeToString())
     path.write_text(json.dumps(manifest))
     yield
-    path.write_text(before)
+    for file, contents in before.items():
+        file.write_bytes(contents)
 
 
 def broken_partitions(model, folder, each, rng):

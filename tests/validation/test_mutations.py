@@ -96,7 +96,13 @@ def test_faults_in_small_models(tmp_path):
 def test_faults_in_small_and_real_models(tmp_path):
     tally = Counter()
     plant_in_small_models(5, tmp_path, tally)
-    for name, each in (("minilm", 5), ("minilm-int8", 3), ("smollm2-int4", 4), ("resnet", 2), ("gpt2", 1)):
+    for name, each in (
+        ("minilm", 5),
+        ("minilm-int8", 3),
+        ("smollm2-int4", 4),
+        ("resnet", 2),
+        ("gpt2", 1),
+    ):
         plant(real.path(name), each, tmp_path, tally)
         print(name, dict(tally))
     assert_rates(tally, 200)
