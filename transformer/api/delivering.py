@@ -31,7 +31,7 @@ def save_validated(
     is_partition = hasattr(result, "save")
     if not is_partition:
         result = models.load(result)
-        models._protect_source(result, Path(path))
+        models.protect_source(result, Path(path))
     with staged(path, force=force) as draft:
         if is_partition:
             result.save(draft)

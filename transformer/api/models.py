@@ -91,7 +91,7 @@ def save(
     exceed 2 GB.
     """
     copy = load(model)
-    _protect_source(copy, Path(path))
+    protect_source(copy, Path(path))
     with staged(path, force=force) as draft:
         write(copy, draft, external_data=external_data)
 
@@ -116,7 +116,7 @@ def write(model: ir.Model, path: Path, *, external_data: bool | None = None) -> 
             )
 
 
-def _protect_source(model: ir.Model, path: Path) -> None:
+def protect_source(model: ir.Model, path: Path) -> None:
     """Saving under another name must not replace the data that the source file refers to."""
     source, *data = model.graph.meta.get(onnx_reader.SOURCE_FILES, [None])
     target = path.parent.resolve() / path.name
