@@ -11,15 +11,18 @@ import onnx_ir as ir
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.graph.shapes.inference import infer_shapes
 from shardwright.graph.values import DECLARED, dims
+from shardwright.rewriting.driver import apply_rules
+from shardwright.rules.simplify import SHAPE_RULES
 from shardwright.sharding import sizes as sz
 
 _WORD = re.compile(r"[^\W\d][\w.]*")
 
 
 def change_dims(model: ir.Model, fixed: Mapping[str, int], renamed: Mapping[str, str]) -> None:
-    """Give dimensions of a model with inferred shapes a size or another name, and infer again.
+    """Give dimensions of a model with inferred shapes a size or another name.
 
     Both use the names that the model has now. An input's nameless dimension answers to `NAME_AXIS`.
+    The shape arithmetic that the sizes settle is folded.
     """
     graph = model.graph
     on_inputs = [name for value in graph.inputs for name in _symbols(value) if name]
@@ -43,6 +46,9 @@ def change_dims(model: ir.Model, fixed: Mapping[str, int], renamed: Mapping[str,
         if (labels := _labels(value)) is not None and not value.is_graph_input():
             value.shape = ir.Shape([changed(label) for label in labels])
     infer_shapes(model)
+    # A branch that is taken, or a folded Reshape target, can settle more sizes.
+    while fixed and apply_rules(model, SHAPE_RULES):
+        infer_shapes(model)
 
 
 def _symbols(value: ir.Value) -> list[str | None]:

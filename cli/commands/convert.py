@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -80,7 +82,7 @@ def convert(
         inputs=inputs,
         dims=dims,
     )
-    with json_on_mismatch(json):
+    with json_on_mismatch(json), _way_out(float16):
         report = save_validated(
             model,
             result.model,
@@ -102,6 +104,20 @@ def convert(
     if result.float16 is not None:
         _show_float16(result.float16)
     show_verdict(report)
+
+
+@contextmanager
+def _way_out(float16: bool) -> Iterator[None]:
+    """Rounding, unlike a fault, is the user's to accept."""
+    from shardwright.validation.results import ValidationFailed
+
+    try:
+        yield
+    except ValidationFailed as failure:
+        if float16:
+            advice = "Keep the sensitive nodes with --keep-float32, or accept the loss with --rtol."
+            failure.args = (f"{failure}\n{advice}",)
+        raise
 
 
 def _pairs(option: str, texts: list[str] | None) -> dict[str, str]:

@@ -13,10 +13,11 @@ from shardwright.graph.nodes import all_graphs, bodies, opset, schema
 from shardwright.graph.values import SMALL, stored
 from shardwright.rules.opsets.element_types import formal_types, with_formals
 
-_NEEDS_PRECISION = frozenset(
+_STAY = frozenset(
     {
         *("AffineGrid", "GridSample", "RoiAlign", "MaxRoiPool", "OneHot"),  # they read positions
-        *("CumSum", "CumProd", "Det", "DFT", "STFT", "Range", "Unique"),
+        *("CumSum", "CumProd", "Det", "DFT", "STFT", "Range", "Unique", "BitCast"),
+        *("CausalConvWithState", "LinearAttention"),  # onnxruntime runs them only in float32
         *("QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "QLinearConv"),
     }
 )
@@ -76,8 +77,10 @@ def _is_weight(value: ir.Value) -> bool:
 
 def _movable(node: ir.Node) -> set[int] | None:
     definition = schema(node.op_type, opset(node))
-    if definition is None or node.op_type in _NEEDS_PRECISION or "dtype" in node.attributes:
+    if definition is None or node.op_type in _STAY or "dtype" in node.attributes:
         return None
+    if node.op_type == "BatchNormalization" and len(node.outputs) > 1:
+        return None  # running statistics move by less than float16 resolves
     operands = list(with_formals(node.inputs, definition.inputs))
     results = list(with_formals(node.outputs, definition.outputs))
     if any(type(value.type) is not ir.TensorType for value, _ in (*operands, *results)):

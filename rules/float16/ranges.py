@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -42,15 +43,18 @@ def _measured(graph: ir.Graph, model: ir.Model, names: Names) -> tuple[ir.Value,
         if value.name and value.type == ir.TensorType(_FLOAT) and stored(value) is None
     ]
     zero, infinity = op.constant(0.0), op.constant(math.inf)
-    parts = [_zeros(op, 0)]
-    for value in values:
+    parts, greatest = [_zeros(op, 0)], _column_maxima(op, 1)
+    # onnxruntime schedules depth first from the last node back. Adding the first value's nodes
+    # last has each value measured, and freed, as soon as it is made.
+    for value in reversed(values):
         size = op.Abs(value)
-        parts.append(_greatest(op, op.Where(op.Less(size, infinity), size, zero), 1))
+        parts.append(greatest(op.Where(op.Less(size, infinity), size, zero)))
+    parts.reverse()
     for node in graph:
         if (inner := _from_bodies(node, model, names)) is not None:
             node.resize_outputs(len(node.outputs) + 1)
             node.outputs[-1].name = names.fresh("ranges")
-            parts.append(_greatest(op, node.outputs[-1], len(inner)))
+            parts.append(_column_maxima(op, len(inner))(node.outputs[-1]))
             values += inner
     return _finish(graph, op, parts), values
 
@@ -74,10 +78,12 @@ def _zeros(op: Builder, *shape: int) -> ir.Value:
     return op.constant(np.zeros(shape, np.float32))
 
 
-def _greatest(op: Builder, value: ir.Value, columns: int) -> ir.Value:
-    """The maximum of each column. A row of zeros keeps it defined for an empty value."""
-    rows = op.Concat(op.Reshape(value, [-1, columns]), _zeros(op, 1, columns), axis=0)
-    return op.ReduceMax(rows, axes=[0], keepdims=0)
+def _column_maxima(op: Builder, columns: int) -> Callable[[ir.Value], ir.Value]:
+    """Builds the maximum of each column. A row of zeros keeps it defined for an empty value."""
+    shape, floor = op.constant([-1, columns]), _zeros(op, 1, columns)
+    return lambda value: op.ReduceMax(
+        op.Concat(op.Reshape(value, shape), floor, axis=0), axes=[0], keepdims=0
+    )
 
 
 def _finish(graph: ir.Graph, op: Builder, parts: list[ir.Value]) -> ir.Value:

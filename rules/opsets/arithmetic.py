@@ -46,11 +46,12 @@ def _only_inference_outputs(form: Form) -> None:
 
 
 @down_from(12, "Dropout")
-def _only_inference(form: Form) -> None:
+def _only_inference(form: Form) -> Results:
+    """It does nothing then. onnxruntime's older kernel fills the mask with false, so it goes."""
     if np.any(form.known("training_mode", False)):
         raise Blocked("it has no training mode")
-    for name in ("training_mode", "ratio", "seed"):
-        form.given.pop(name, None)
+    op = form.op
+    return [op.Identity(form.x), op.Expand(True, op.Shape(form.x))][: len(form.node.outputs)]
 
 
 @up_to(13, *_SOFTMAXES)

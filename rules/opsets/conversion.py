@@ -22,6 +22,7 @@ from shardwright.rules.opsets import arithmetic, layout  # noqa: F401  # they re
 from shardwright.rules.opsets.definitions import expand_definition
 from shardwright.rules.opsets.element_types import type_problem, widened
 from shardwright.rules.opsets.form import Blocked, Form, changes_between
+from shardwright.rules.opsets.kernels import kernel_problem
 
 OLDEST_TARGET = 9
 """Before it, a Constant cannot hold integers and Max does not broadcast."""
@@ -106,7 +107,8 @@ class _Conversion:
             for change in changes_between(node.op_type, form.source, self.target):
                 if (results := change(form)) is not None:
                     return results
-            if self.target < form.source and (problem := type_problem(node, self.target)):
+            problem = type_problem(node, self.target) if self.target < form.source else None
+            if problem := problem or kernel_problem(node, self.target):
                 if (wide := widened(node, op, self.target)) is not None:
                     return wide
                 raise Blocked(problem)

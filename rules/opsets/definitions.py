@@ -9,8 +9,9 @@ import onnx
 import onnx_ir as ir
 
 from shardwright.graph.builder import Builder
-from shardwright.graph.nodes import bodies, opset, schema
+from shardwright.graph.nodes import operand, opset, schema
 from shardwright.graph.shapes.inference import infer_node
+from shardwright.rules.inlining import paste
 
 
 def expand_definition(node: ir.Node, op: Builder) -> Sequence[ir.Value | None] | None:
@@ -29,28 +30,15 @@ def expand_definition(node: ir.Node, op: Builder) -> Sequence[ir.Value | None] |
     settings.update(node.attributes)
     for inner in function.all_nodes():
         inner.version = function.opset_imports.get("", definition.since_version)
-        inner.name = op.names.fresh(f"{node.name or node.op_type}/{inner.op_type}")
-        for value in (*inner.outputs, *(v for body in bodies(inner) for v in body.inputs)):
-            value.name = value.name and op.names.fresh(f"{node.outputs[0].name}/{value.name}")
-        _resolve_references(inner, settings)
-    for index, formal in enumerate(function.inputs):
-        for user, position in formal.uses():
-            user.replace_input_with(position, node.inputs[index] if node.inputs[index:] else None)
-    results, nodes = dict(zip(wanted.values(), function.outputs, strict=True)), list(function)
-    function.outputs.clear()
-    function.remove(nodes)
-    for inner in nodes:
+        inner.name = f"{node.name or node.op_type}/{inner.op_type}"
+        for value in inner.outputs:
+            value.name = value.name and f"{node.outputs[0].name}/{value.name}"
+    first = len(op.nodes)
+    operands = [operand(node, index) for index in range(len(function.inputs))]
+    results = dict(zip(wanted.values(), paste(function.graph, operands, op, settings), strict=True))
+    for inner in op.nodes[first:]:
         infer_node(inner)
-    op.nodes += nodes
     return [results.get(old) for old in node.outputs]
-
-
-def _resolve_references(node: ir.Node, settings: dict[str, ir.Attr]) -> None:
-    for name, attribute in list(node.attributes.items()):
-        if attribute.ref_attr_name is not None:
-            del node.attributes[name]
-            if (actual := settings.get(attribute.ref_attr_name)) is not None:
-                node.attributes[name] = ir.Attr(name, actual.type, actual.value)
 
 
 def _body(node: ir.Node, definition: Any) -> onnx.FunctionProto | None:

@@ -73,6 +73,8 @@ def widened(node: ir.Node, op: Builder, target: int) -> list[ir.Value] | None:
     wider = {_T.BFLOAT16: _T.FLOAT} if target >= 13 else {}
     if node.op_type in _EXACT_IN_INT32:
         wider |= dict.fromkeys(_NARROW_INTEGERS, _T.INT32)
+    if node.op_type == "IsInf":
+        wider[_T.FLOAT16] = _T.FLOAT
     narrow = [v for v in node.inputs if v and type(v.type) is ir.TensorType and v.dtype in wider]
     if not narrow or {"to", "dtype", "output_dtype", "body"} & node.attributes.keys():
         return None

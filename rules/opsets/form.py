@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from shardwright.graph.builder import Builder
+from shardwright.graph.definitions import attribute_defaults
 from shardwright.graph.nodes import input_names, opset, schema
 from shardwright.graph.values import Dims, constant, dims
 
@@ -96,7 +96,7 @@ class Form:
             for a, b in zip(before, after, strict=False)
             if a not in after and a not in new.attributes and b not in before
         }
-        placed, defaults = {}, _defaults(old)
+        placed, defaults = {}, attribute_defaults(old.name, self.source)
         for name, value in self.given.items():
             if name in new.attributes:
                 placed[name] = value
@@ -108,7 +108,7 @@ class Form:
                 placed[renamed.get(name, name)] = value
             elif isinstance(value, ir.Value):
                 raise Blocked(f"it has no input {name!r}")
-            elif value != defaults.get(name):
+            elif self.known(name) != defaults.get(name):
                 raise Blocked(f"it cannot have {name}={self.known(name)!r}")
         return placed
 
@@ -124,15 +124,6 @@ class Form:
             and settings.keys() == node.attributes.keys()
             and all(value is self._original[name] for name, value in settings.items())
         )
-
-
-@cache
-def _defaults(definition: onnx.defs.OpSchema) -> dict[str, Any]:
-    return {
-        name: ir.serde.deserialize_attribute(attribute.default_value).value
-        for name, attribute in definition.attributes.items()
-        if attribute.default_value.type
-    }
 
 
 Change = Callable[[Form], Results | None]

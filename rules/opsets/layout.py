@@ -116,9 +116,19 @@ def _pad_every_axis(form: Form) -> None:
 
 
 @down_from(19, "Pad")
-def _no_wrapping(form: Form) -> None:
-    if form.known("mode") == "wrap":
+def _wrap_by_gathering(form: Form) -> ir.Value | None:
+    if form.known("mode") != "wrap":
+        return None
+    op, pads, result = form.op, form.known("pads"), form.x
+    axes = form.known("axes") or range(len(pads) // 2)
+    if min(pads, default=0) < 0:
         raise Blocked("it cannot have mode='wrap'")
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        if before or after:
+            size = op.Gather(op.Shape(form.x), axis)
+            positions = op.Mod(op.Range(-before, op.Add(size, after), 1), size)
+            result = op.Gather(result, positions, axis=axis)
+    return result
 
 
 def _spread(form: Form, given: ir.Value, others: ir.Value | list[float]) -> ir.Value:
@@ -248,6 +258,16 @@ def _only_sums_and_products(form: Form) -> None:
 def _older_reductions(form: Form) -> None:
     if form.known("reduction", "none") not in ("none", "add", "mul", "max", "min"):
         raise Blocked(f"it cannot have reduction={form.known('reduction')!r}")
+
+
+@down_from(29, "GatherND", "ScatterND")
+def _only_wide_indices(form: Form) -> ir.Value | None:
+    if form.given["indices"].dtype != ir.DataType.INT32:
+        return None
+    op, node = form.op, form.node
+    inputs = [form.x, op.Cast(form.given["indices"], to=_INT64), *node.inputs[2:]]
+    op.opsets[""] = form.source  # it crosses the other changes in its turn
+    return op.add("", node.op_type, inputs, list(node.attributes.values())).outputs[0]
 
 
 @down_from(14, "Trilu")

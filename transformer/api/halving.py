@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from shardwright.api.models import load
 from shardwright.dimensions import DimSizes
+from shardwright.errors import ShardwrightError
 from shardwright.formats.onnx_reader import require_weights
 from shardwright.graph.nodes import all_graphs, all_values
 from shardwright.graph.shapes.inference import infer_shapes
@@ -18,6 +19,7 @@ from shardwright.rules.float16.constants import Misfit, clamp, misfits
 from shardwright.rules.float16.ranges import add_range_output, is_at_risk
 from shardwright.rules.float16.retyping import to_float16
 from shardwright.rules.inlining import inline
+from shardwright.rules.opsets import OLDEST_TARGET, convert_opset
 
 if TYPE_CHECKING:
     from shardwright.validation.recorded import Recordings
@@ -98,7 +100,13 @@ def _measure(
     from shardwright.api.validating import sample_values
 
     outputs = [value.name or "" for value in model.graph.outputs]
-    cases = sample_values(model, outputs, inputs=inputs, dims=dims)
+    try:
+        cases = sample_values(model, outputs, inputs=inputs, dims=dims)
+    except ShardwrightError as error:
+        raise ShardwrightError(
+            f"{error}\nThe model is run to find what overflows float16. To convert it unchecked, "
+            "use --no-validate (find_overflows=False)."
+        ) from error
     outside, agrees = _try(model, clamps, cases)
     if clamps and not agrees:
         names = ", ".join(repr(misfit.value.name) for misfit in clamps[:3])
@@ -122,6 +130,8 @@ def _try(
     for misfit in clamps:
         clamp(Misfit(copies[misfit.value], misfit.extreme, misfit.clamped))
     originals = {copy: value for value, copy in copies.items()}
+    if trial.opset_imports.get("", 0) < OLDEST_TARGET:  # measuring needs Where
+        convert_opset(trial, OLDEST_TARGET)
     name, measured = add_range_output(trial)
     run, tolerance = runner(trial), Tolerance(rtol=_HARMLESS)
     outside: dict[ir.Value, float] = {}
@@ -129,7 +139,7 @@ def _try(
     for case in cases:
         results = dict(run({v.name: case[v.name] for v in trial.graph.inputs if v.name in case}))
         for value, size in zip(measured, results.pop(name).tolist(), strict=True):
-            if is_at_risk(value, size):
+            if value in originals and is_at_risk(value, size):
                 outside[originals[value]] = max(size, outside.get(originals[value], 0))
         agrees &= all(compare(k, got, case[k], tolerance).passed for k, got in results.items())
     return outside, agrees

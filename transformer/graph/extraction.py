@@ -85,7 +85,7 @@ class _Finder:
                 f"{option} {pattern!r} is inside a branch or a loop's body. "
                 "Name an input or a result of the If, Loop or Scan around it."
             )
-        if not matching(pattern, self._modules):
+        if not self._members(pattern):
             raise ShardwrightError(
                 f"{option} {pattern!r} matches no value or module. "
                 + nearest(pattern, [*self._values, *self._modules])
@@ -93,10 +93,18 @@ class _Finder:
         module = self.module([pattern], option)
         return _tensors(module.inputs if option == "--from" else module.outputs)
 
+    def _members(self, pattern: str) -> list[ir.Node]:
+        """A path may be written with slashes, or by its end if only one module ends so."""
+        dotted = pattern.strip("/").replace("/", ".")
+        longer = [path for path in self._modules if path.endswith(f".{dotted}")]
+        return matching(dotted, self._modules) or (
+            self._modules[longer[0]] if len(longer) == 1 else []
+        )
+
     def module(self, patterns: Sequence[str], option: str) -> Region:
         nodes: list[ir.Node] = []
         for pattern in patterns:
-            if not (members := matching(pattern, self._modules)):
+            if not (members := self._members(pattern)):
                 way_out = "The model records none: name values with --from and --to."
                 raise ShardwrightError(
                     f"{option} {pattern!r} matches no module. "
