@@ -11,13 +11,14 @@ import numpy as np
 
 from shardwright.dimensions import DimSizes, ends
 from shardwright.sharding import sizes as sz
-from shardwright.validation.comparing import is_float, tensors_in, widened
+from shardwright.validation.comparing import is_float, scale_of, tensors_in, widened
 from shardwright.validation.generating import Style, generate
 from shardwright.validation.sessions import LoadFailed, RunFailed, Values
 from shardwright.validation.signature import Signature
 
 Sizes = dict[str, int]
 
+_EXPLODED = 1e4
 _ROOMY = (8, 12, 16, 32, 64, 128, 224, 256, 512, 1024)
 """Sizes to try where a model has a kernel, stride or reshape that small odd ones do not suit."""
 
@@ -37,6 +38,12 @@ class Case:
     def is_finite(self) -> bool:
         """Whether the outputs hold no NaN and no infinity."""
         return all(map(is_finite, self.expected.values()))
+
+    @property
+    def peak(self) -> float:
+        """The scale of the largest floating-point output."""
+        arrays = tensors_in(list(self.expected.values()))
+        return max((scale_of(array) for array in arrays if is_float(array.dtype)), default=0.0)
 
 
 def is_finite(value: Any) -> bool:
@@ -90,9 +97,18 @@ class Cases:
                 cases += found
                 if not found:
                     self.unmet.append(f"at {describe(wanted)}: {self.rejected[-1][1]}")
+        cases = [self._calmed(case) for case in cases]
         if not any(case.is_finite for case in cases):
             cases += self._first([cases[0].sizes], Style(tame=True))
         return cases
+
+    def _calmed(self, case: Case) -> Case:
+        """A model that was trained on small values may explode on ours, and then shows little."""
+        if case.peak > _EXPLODED:
+            for calmer in self._first([case.sizes], replace(self._accepted, spread=0.1)):
+                if 0 < calmer.peak < case.peak / 1000:
+                    return calmer
+        return case
 
     def more(self, sizes: Sizes) -> Iterator[Case]:
         """Further cases at sizes that work, for when the first ones show too little."""

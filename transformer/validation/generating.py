@@ -139,6 +139,10 @@ class _Drawer:
             if style.negative_indices and role.wraps and limits.min <= -extent:
                 return np.where(self.rng.random(shape) < 0.3, drawn - extent, drawn)
             return drawn
+        if role.reshapes is not None and len(shape) == 1 and shape[0]:
+            # The same sizes in reverse, with as many merged or added as the new rank asks for.
+            sizes = [self.extent(size) for size in role.reshapes[::-1]] + [1] * shape[0]
+            return np.array([*sizes[: shape[0] - 1], math.prod(sizes[shape[0] - 1 :])])
         if role.lengths:
             lengths = self.rng.integers((self.steps + 1) // 2, max(self.steps, 2), shape)
             lengths.flat[:1] = self.steps

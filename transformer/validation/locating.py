@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from shardwright.graph.nodes import bodies, reads
+from shardwright.graph.nodes import bodies, opset, reads, schema
 from shardwright.graph.values import stored
 from shardwright.validation.comparing import SINGLE
 from shardwright.validation.excerpts import name_of
@@ -88,6 +88,10 @@ def contrast(ours: ir.Node, theirs: ir.Node, pairs: Mapping[str, str]) -> str | 
 
 def _setting(node: ir.Node, name: str) -> str:
     attribute = node.attributes.get(name)
+    standard = schema(node.op_type, opset(node), node.domain)
+    formal = standard.attributes.get(name) if standard else None
+    if attribute is None and formal and formal.default_value.name:
+        attribute = ir.serde.deserialize_attribute(formal.default_value)
     if attribute is None:
         return "not set"
     if attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS, ir.AttributeType.TENSOR):

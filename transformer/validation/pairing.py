@@ -66,9 +66,17 @@ class Pairing:
         alike = self._closest(name, self._readers(node, value.index() or 0, partners))
         if not alike or alike[0] > self._near:
             twin = self._closest(name, self._with_like_contents(name))
-            if twin and twin[0] <= self._near and not (namesake and namesake[0] <= self._near):
+            if namesake and namesake[0] <= self._near:
+                return namesake
+            if twin and twin[0] <= self._near and not (alike and self._misshapen(node, alike[1])):
                 return twin
-        return min(filter(None, (namesake, alike)), key=lambda found: found[0], default=None)
+        return min(filter(None, (alike, namesake)), key=lambda found: found[0], default=None)
+
+    def _misshapen(self, node: ir.Node, name: str) -> bool:
+        """Whether the same op makes another shape, which may equal some later value by chance."""
+        maker = self._reference.values[name].producer()
+        in_its_place = maker is not None and maker.op_type == node.op_type
+        return in_its_place and name not in self._taken and not self._same_shape(node, name)
 
     def _follows(self, name: str, partners: set[str]) -> bool:
         """Whether the reference makes the value of that name from the same operands."""

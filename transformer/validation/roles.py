@@ -61,6 +61,8 @@ class Role:
     """Whether it says where to write, so that a repeat would leave the result undefined."""
     choices: list[int] = field(default_factory=list)
     """The constants that it is tested for."""
+    reshapes: Dims | None = None
+    """The sizes of the value that it gives a new shape to."""
     mask: bool = False
     lengths: bool = False
     last_position: bool = False
@@ -85,6 +87,8 @@ def role_of(value: ir.Value, shape_of: Callable[[ir.Value], Dims | None]) -> Rol
             continue
         _add_tables(role, node, index, shape_of)
         role.count |= use in _COUNTS
+        if use == ("Reshape", 1) and node.inputs[1] is value and (data := node.inputs[0]):
+            role.reshapes = shape_of(data)
         role.lengths |= use in _LENGTHS or (rank == 1 and _bounds_a_range(node, index))
         role.last_position |= use == ("GroupQueryAttention", 5)
         role.total_length |= use == ("GroupQueryAttention", 6)
