@@ -87,6 +87,9 @@ def from_proto(
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise ShardwrightError(f"{where} is not a valid ONNX model: {cause}") from error
+    for value, declared in zip(model.graph.inputs, proto.graph.input, strict=True):
+        if value.is_graph_output():  # onnx-ir lets the output's declaration replace the input's.
+            ir.serde.deserialize_value_info_proto(declared, value)
     adopt(model, path, file)
     return model
 

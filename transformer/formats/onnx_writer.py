@@ -12,6 +12,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.formats.onnx_reader import EXTERNAL, replace_tensors, tensors
 from shardwright.formats.weights import DataWriter
 from shardwright.formats.wire import write_with_weights
+from shardwright.graph.nodes import all_graphs
 from shardwright.graph.values import DECLARED, SMALL
 
 LARGEST_FILE = 2**31 - 2**26
@@ -61,7 +62,16 @@ def write_onnx(model: ir.Model, path: Path, external_data: bool | None = None) -
 
 def write_onnx_text(model: ir.Model, path: Path) -> None:
     """Write a model, which this consumes, in ONNX's text syntax."""
-    path.write_text(onnx.printer.to_text(to_proto(model)), encoding="utf-8")
+    # The printer drops the defaults of a function's attributes, so each call spells them out.
+    for node in (node for graph in all_graphs(model) for node in graph):
+        if (called := model.functions.get(node.op_identifier())) is not None:
+            for name, default in called.attributes.items():
+                if default.value is not None and name not in node.attributes:
+                    node.attributes.add(default)
+    proto = to_proto(model)
+    for function in proto.functions:
+        function.attribute.extend(default.name for default in function.attribute_proto)
+    path.write_text(onnx.printer.to_text(proto), encoding="utf-8")
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:

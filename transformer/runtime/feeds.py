@@ -32,7 +32,7 @@ def dtype_of(type_name: str) -> np.dtype[Any] | None:
     if not (found := re.fullmatch(r"tensor\((\w+)\)", type_name)):
         return None
     name = _ALIASES.get(found[1], found[1])
-    if not hasattr(np, name) and name != "object":
+    if name not in np.sctypeDict:
         import ml_dtypes  # slow to import, and needed only for the types that NumPy lacks
 
         exotic: np.dtype[Any] = np.dtype(
