@@ -1,0 +1,1 @@
+"""Shardings and stages in ONNX files. In memory they live in `meta`; here they are translated."""
