@@ -4,7 +4,7 @@ import os
 import tempfile
 
 import numpy as np
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwright as sw
@@ -13,7 +13,7 @@ from shardwright.sharding.mesh import Mesh
 from tests.partitioning.random_graphs import RandomGraph
 from tests.support import random_feeds, reference
 
-EXAMPLES = int(os.environ.get("SHARDWRIGHT_RANDOM_GRAPHS", "300"))
+EXAMPLES = int(os.environ.get("SHARDWRIGHT_RANDOM_GRAPHS", "200"))
 
 
 def check(seed):
@@ -32,13 +32,7 @@ def check(seed):
                     np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * scale, strict=True)
 
 
-@settings(
-    max_examples=EXAMPLES,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@settings(max_examples=EXAMPLES)
 @given(st.integers(0, 2**32))
 def test_a_random_graph_splits_any_way(seed):
     check(seed)

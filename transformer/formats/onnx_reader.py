@@ -12,6 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from shardwright.errors import ShardwrightError
+from shardwright.formats.annotations.translating import deserialize, read_annotations
 from shardwright.formats.soundness import check_structure
 from shardwright.formats.weights import DataFile, StoredTensor
 from shardwright.formats.wire import INSIDE, read_skeleton
@@ -81,7 +82,7 @@ def from_proto(
     if proto.graph.sparse_initializer:
         raise ShardwrightError(f"{where} has sparse initializers. Export it with dense weights.")
     try:
-        model = ir.serde.deserialize_model(proto)
+        model = deserialize(proto, owned=path is not None)
     except (ir.serde.SerdeError, ValueError) as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -114,6 +115,7 @@ def adopt(model: ir.Model, path: Path | None = None, file: DataFile | None = Non
         return _open(tensor, path or Path(tensor.base_dir) / "the model", files)
 
     replace_tensors(model, opened)
+    read_annotations(model, str(path or "the model"))
     if path is not None:
         data = (opened.path for name, opened in files.items() if name != INSIDE)
         model.graph.meta[SOURCE_FILES] = (path.resolve(), *data)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from shardwright import progress
 from shardwright.errors import ShardwrightError
+from shardwright.formats.annotations.translating import write_annotations
 from shardwright.formats.onnx_reader import EXTERNAL, replace_tensors, tensors
 from shardwright.formats.weights import DataWriter
 from shardwright.formats.wire import write_with_weights
@@ -83,6 +84,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 
 def _restore_interface(model: ir.Model) -> None:
+    write_annotations(model)
     graph = model.graph
     graph.name = graph.name or "main"
     for value in graph.outputs:

@@ -26,10 +26,11 @@ DEFAULT_SIZE = 8
 ANY_STAGE = -1
 """The stage of a node that is computed again on each stage that needs it."""
 
-# Keys in `meta`, which survives cloning and never reaches a file.
+# Keys in `meta`, which survives cloning and reaches a file only through formats/annotations.
 CONTENTS = "shardwright.contents"
 DECLARED = "shardwright.declared"  # the shape that an output declares, where none can be inferred
 SHARDING = "shardwright.sharding"
+REASON = "shardwright.reason"  # the name of the node from which a derived sharding came
 STAGE = "shardwright.stage"
 MESH = "shardwright.mesh"
 

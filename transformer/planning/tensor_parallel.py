@@ -14,6 +14,7 @@ from shardwright.ops.factors import FactorRule
 from shardwright.planning.directions import Direction, Directions
 from shardwright.planning.factoring import Extent
 from shardwright.propagation.bodies import with_bodies
+from shardwright.sharding.coverage import covers
 from shardwright.sharding.layout import Layout, layout_of, tabulated
 from shardwright.sharding.mesh import Axis, Mesh
 from shardwright.sharding.spec import format_spec
@@ -35,7 +36,7 @@ def tensor_parallel(rules: Mapping[ir.Node, FactorRule], devices: int) -> Plan:
     split: dict[Extent, Layout] = {d.leaf: _level(d, axis, load) for d in chosen}
     shard = {}
     for weight in (weight for direction in chosen for weight in direction.weights):
-        if (sharding := directions.sharding(weight, split)) is not None:
+        if (sharding := directions.sharding(weight, split)) and covers(sharding.dims):
             shard[weight.name or ""] = format_spec(sharding)
     return Plan(Mesh((axis,)), shard)
 
@@ -46,15 +47,15 @@ def _chosen(directions: Directions) -> list[Direction]:
     enough = remaining * _LEFT_WHOLE
     candidates.sort(key=lambda d: -d.weight_bytes / (d.collectives + 0.1))
     chosen: list[Direction] = []
-    taken: set[ir.Node] = set()
+    taken: set[ir.Node | ir.Value] = set()
     # Layers that are alike are all split, or none of them.
     for (_, cost), alike in itertools.groupby(
         candidates, lambda d: (d.weight_bytes, d.collectives)
     ):
         for direction in alike if remaining > enough or not cost else ():
-            if taken.isdisjoint(direction.nodes):
+            if taken.isdisjoint([*direction.nodes, *direction.values]):
                 chosen.append(direction)
-                taken.update(direction.nodes)
+                taken.update(direction.nodes, direction.values)
                 remaining -= direction.weight_bytes
     return chosen
 

@@ -8,9 +8,10 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError, nearest
+from shardwright.formats.annotations.fitting import fit_to_mesh
 from shardwright.formats.plans import Plan
 from shardwright.graph.names import matching, nodes_by_name, values_by_name
-from shardwright.graph.values import MESH, SHARDING, STAGE, describe, dims
+from shardwright.graph.values import REASON, SHARDING, STAGE, describe, dims
 from shardwright.sharding.mesh import PIPELINE_AXIS, Mesh
 from shardwright.sharding.spec import WrongRank, parse_spec
 from shardwright.sharding.tensor import Sharding
@@ -26,12 +27,13 @@ def attach(model: ir.Model, plan: Plan) -> None:
     """
     try:
         _check_stages(plan)
-        mesh = model.graph.meta[MESH] = plan.mesh
+        fit_to_mesh(model, mesh := plan.mesh)
         if plan.shard:
             for value, (name, spec) in _resolved(
                 plan.shard, values_by_name(model), "value"
             ).items():
                 value.meta[SHARDING] = _sharding(value, name, spec, mesh)
+                value.meta.pop(REASON, None)
         if plan.stages:
             for node, (_, stage) in _resolved(plan.stages, nodes_by_name(model), "node").items():
                 node.meta[STAGE] = stage

@@ -9,7 +9,7 @@ from functools import lru_cache
 import onnx_ir as ir
 
 from shardwright.graph.nodes import all_values
-from shardwright.graph.values import SHARDING, SMALL, dims, nbytes, sharding_of, stored
+from shardwright.graph.values import REASON, SHARDING, SMALL, dims, nbytes, sharding_of, stored
 from shardwright.ops.factors import Entries, FactorRule, Label, Layouts, labels_of
 from shardwright.propagation.bodies import Rules, with_bodies
 from shardwright.sharding.coverage import covers, within
@@ -17,9 +17,6 @@ from shardwright.sharding.layout import WHOLE, Layout
 from shardwright.sharding.tensor import Sharding
 
 Use = tuple[ir.Node, int]
-
-REASON = "shardwright.reason"
-"""In a value's `meta`: the node from which its sharding came, if it was derived."""
 
 
 def _finer(new: Layout, old: Layout) -> bool:

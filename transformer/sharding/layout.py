@@ -206,10 +206,8 @@ def _normal(parts: tuple[Part, ...]) -> Layout:
         return WHOLE
     joined = kept[:1]
     for part in kept[1:]:
-        both = _end_to_end(joined[-1], part)
+        both = _end_to_end(joined[-1], part) or _repeated(joined[-1], part)
         joined[-1:] = [both] if both else [joined[-1], part]
-    if len(joined) > 1 and len(set(joined)) == 1:
-        joined = [_merged((Factor(len(joined)), *joined[0]))]
     return Layout(tuple(joined))
 
 
@@ -242,6 +240,12 @@ def _nested(major: Factor, minor: Factor) -> Factor | None:
         if minor.length(place) not in (0, step) and major.length(place) not in (0, 1):
             return None
     return tabulated(major.size * step, axes, share)
+
+
+def _repeated(first: Part, second: Part) -> Part | None:
+    """One part for two neighbours that are each some copies of the same split factors."""
+    (a, *left), (b, *right) = ((Factor(1), *p) if p[0].axes else p for p in (first, second))
+    return (Factor(a.size + b.size), *left) if left == right else None
 
 
 def _end_to_end(first: Part, second: Part) -> Part | None:
