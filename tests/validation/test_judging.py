@@ -65,7 +65,10 @@ def test_faults_are_traced_in_a_renamed_candidate():
         copy = renamed(mutant)
         report = sw.validate(model, copy)
         if not report.passed:
-            names = {value.name for value in copy.graph[index].outputs}
+            node = copy.graph[index]
+            # A node that does nothing equals its operand: without names, its reader shows the gap.
+            nodes = [node, *node.successors()] if node.op_type == "Identity" else [node]
+            names = {value.name for each in nodes for value in each.outputs}
             assert report.first_divergence.value in names, (kind, planted, report)
         assert report.passed == sw.validate(model, mutant).passed
 

@@ -41,6 +41,8 @@ from shardwright.validation.results import Divergence, Drift
 from shardwright.validation.sessions import Values
 from shardwright.validation.subjects import Subject
 
+_PERIODIC = ("Sin", "Cos", "Tan")
+
 
 class Inquiry:
     """The insides of a reference that is on view, and of its candidate, on one case."""
@@ -81,7 +83,7 @@ class Inquiry:
         pending = [
             name
             for node in graph
-            if jumps(node)
+            if jumps(node) or self._winds(node)
             for name in operands(node)
             if name in self.dtypes and is_float(self.dtypes[name])
         ]
@@ -96,6 +98,11 @@ class Inquiry:
             else:
                 pending += operands(node)
         return found
+
+    def _winds(self, node: ir.Node) -> bool:
+        """Whether a node takes the sine of a phase so large that its last bits matter."""
+        phases = operands(node) if node.op_type in _PERIODIC else ()
+        return any(scale_of(self._expected[name]) > 100 for name in phases if name in self.dtypes)
 
     def _observe(self, case: Case, reference: Values, forced: Collection[str]) -> Observation:
         feeds, candidate = self._link.feeds(case.feeds), self._candidate
