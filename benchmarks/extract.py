@@ -4,19 +4,30 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import SHARDWRIGHT, command, python, race
+from benchmarks.harness import SHARDWRIGHT, Measured, command, python, race, self_timed
 from models import large
 
 _SOURCE, _TARGET = "layers.12.output", "layers.13.output"
-_PEER = """
-import sys, onnx.utils
+_TIMED = """
+import sys, time
+{imports}
 source, output, start, end = sys.argv[1:]
-onnx.utils.extract_model(source, output, [start], [end], check_model=False, infer_shapes=True)
+began = time.perf_counter()
+{call}
+print(time.perf_counter() - began)
 """
+_PEER = _TIMED.format(
+    imports="from onnx.utils import extract_model",
+    call="extract_model(source, output, [start], [end], check_model=False)",
+)
+_OURS = _TIMED.format(
+    imports="from shardwright import extract, save",
+    call="save(extract(source, [start], [end]), output)",
+)
 
 
 def main() -> None:
-    """Whole processes. The peer's checks are off; it infers shapes, to know its input's type."""
+    """Whole processes, then the calls alone. The peer's checks are off."""
     with tempfile.TemporaryDirectory() as folder:
         source, out = large.build(Path(folder) / "model.onnx", 3.5e9), Path(folder) / "out"
         part = out / "layer.onnx"
@@ -26,9 +37,17 @@ def main() -> None:
             shutil.rmtree(out, ignore_errors=True)
             out.mkdir()
 
-        contenders = {
-            "onnx.utils.extract_model": lambda: python(_PEER, source, part, _SOURCE, _TARGET),
+        def script(text: str) -> Measured:
+            return python(text, source, part, _SOURCE, _TARGET)
+
+        processes = {
+            "onnx.utils.extract_model": lambda: script(_PEER),
             "shardwright extract": lambda: command(*ours),
             "  with --no-validate": lambda: command(*ours, "--no-validate"),
         }
-        race("One layer of 134 MB from a stack of MLPs, 3.6 GB", contenders, 3, clear)
+        race("One layer of 134 MB from 3.6 GB of MLPs, whole process", processes, 3, clear)
+        calls = {
+            "onnx.utils.extract_model": lambda: self_timed(script(_PEER)),
+            "sw.extract and sw.save": lambda: self_timed(script(_OURS)),
+        }
+        race("The same, without the imports", calls, 3, clear)

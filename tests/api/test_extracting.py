@@ -110,12 +110,12 @@ def test_a_value_inside_a_branch_is_refused():
         sw.extract(parse(text), outputs="p")
 
 
-@pytest.mark.parametrize("most_upstream", [0, 1 << 30])
-def test_one_layer_takes_only_its_own_weights(tmp_path, monkeypatch, most_upstream):
-    monkeypatch.setattr(excerpting, "_MOST_UPSTREAM", most_upstream)
+@pytest.mark.parametrize("limit", [0, 1 << 31])
+def test_one_layer_takes_only_its_own_weights(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(excerpting, "_LARGE", limit)
     source = large.build(tmp_path / "model.onnx", 4 * 32 * 16**2, width=16)
     outcome = shardwright("extract", source, "--module", "layers.2", "-o", tmp_path / "part.onnx")
     assert outcome.code == 0, outcome.err
-    assert ("generated inputs" in outcome.out) == (most_upstream == 0)
+    assert ("generated inputs" in outcome.out) == (limit == 0)
     assert (tmp_path / "part.onnx.data").stat().st_size == 32 * 16**2
     assert_is_part(onnx.load(tmp_path / "part.onnx"), onnx.load(source))

@@ -9,14 +9,15 @@ import onnx_ir as ir
 from shardwright.api.delivering import save_validated
 from shardwright.api.models import ModelLike, load_as_onnx
 from shardwright.dimensions import DimSizes
+from shardwright.errors import ShardwrightError
 from shardwright.files import PathLike
 from shardwright.graph.nodes import all_values, is_random
 from shardwright.graph.regions import Regions
 from shardwright.graph.values import nbytes
-from shardwright.validation.results import Report
+from shardwright.validation.results import Report, ValidationFailed
 
-_MOST_UPSTREAM = 1 << 30
-"""Bytes of weights before a part, past which running up to it costs far more than cutting it."""
+_LARGE = 1 << 31
+"""Bytes of weights past which running a model up to a part costs far more than cutting it out."""
 
 
 def save_extracted(
@@ -31,8 +32,8 @@ def save_extracted(
 ) -> Report | None:
     """`save_validated` for the result of `extract`, fed with the source's own inner values.
 
-    A part that draws random numbers, or lies behind over 1 GiB of weights, is instead run on
-    generated inputs, and the file compared with the part in memory.
+    A part of a model over 2 GiB, or one that draws random numbers, is instead run on generated
+    inputs, if it accepts any, and the file is compared with the part in memory.
     """
 
     def save(reference: ModelLike, **options: Any) -> Report | None:
@@ -45,16 +46,22 @@ def save_extracted(
     from shardwright.api.validating import sample_values
 
     whole = load_as_onnx(source)
+    large = sum(map(nbytes, whole.graph.initializers.values())) > _LARGE
+    if large or any(map(is_random, part.graph)):
+        try:
+            report = save(part, dims=dims)
+        except ValidationFailed:
+            raise
+        except ShardwrightError:
+            pass  # no generated inputs suit it; any other error comes again below
+        else:
+            assert report is not None
+            why = "the model is over 2 GiB" if large else "it draws random numbers"
+            report.notes.append(f"The part ran alone, on generated inputs, because {why}.")
+            return report
     named, regions = {v.name: v for v in all_values(whole.graph)}, Regions(whole.graph)
     inputs = [named[value.name] for value in part.graph.inputs]
     outputs = [named[value.name] for value in part.graph.outputs]
-    far = sum(map(nbytes, regions.between([], inputs).weights)) > _MOST_UPSTREAM
-    if far or any(map(is_random, part.graph)):
-        report = save(part, dims=dims)
-        why = "over 1 GiB of weights lies before it" if far else "it draws random numbers"
-        assert report is not None
-        report.notes.append(f"The part ran on generated inputs, not inside the whole model: {why}.")
-        return report
     wanted = list(dict.fromkeys([*inputs, *outputs]))
     required = [value for value in whole.graph.inputs if not value.is_initializer()]
     upstream = regions.of(regions.between([], wanted).nodes, inputs=required, outputs=wanted)
