@@ -9,6 +9,7 @@ from numbers import Integral
 import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError, nearest
+from shardwright.formats.annotations.fitting import substitute_sizes
 from shardwright.graph.shapes.inference import infer_shapes
 from shardwright.graph.values import DECLARED, dims
 from shardwright.rewriting.driver import apply_rules
@@ -45,6 +46,9 @@ def change_dims(model: ir.Model, fixed: Mapping[str, int], renamed: Mapping[str,
     for value in graph.outputs:
         if (labels := _labels(value)) is not None and not value.is_graph_input():
             value.shape = ir.Shape([changed(label) for label in labels])
+    substitute_sizes(
+        model, {k: sz.symbol(v) if isinstance(v, str) else v for k, v in changes.items()}
+    )
     infer_shapes(model)
     # A branch that is taken, or a folded Reshape target, can settle more sizes.
     while fixed and apply_rules(model, SHAPE_RULES):
