@@ -1,4 +1,4 @@
-"""The sizes of attention and of onnxruntime's own ops, and the types that the library lacks."""
+"""The sizes of attention and of onnxruntime's own ops, and the types of the latter."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from shardwright.graph.nodes import NotConstant, operand, setting
+from shardwright.graph.shapes import library
 from shardwright.graph.shapes.sizes import broadcast_shapes, needed, result_sizes
-from shardwright.graph.values import Dims, contents
+from shardwright.graph.values import Dims, contents, shape_of
 from shardwright.sharding import sizes as sz
 from shardwright.sharding.sizes import Size
 
@@ -16,22 +17,37 @@ MICROSOFT = "com.microsoft"
 
 GELUS = ("Gelu", "FastGelu", "BiasGelu", "QuickGelu")
 
-_TYPED_LIKE = {
-    "GatherBlockQuantized": 2,
-    "FusedGemm": 0,
-    "MatMulIntegerToFloat": 2,
-    "DynamicQuantizeMatMul": 0,
-    "DequantizeLinear": 1,
-    "QuantizeLinear": 2,
+_FLOAT, _INT32, _UINT8 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.UINT8
+
+_TYPES: dict[str, tuple[tuple[int | None, ir.DataType | None], ...]] = {
+    "GatherBlockQuantized": ((2, None),),
+    "MatMulIntegerToFloat": ((2, None),),
+    "DequantizeLinear": ((1, None),),
+    "QuantizeLinear": ((2, _UINT8),),
+    "QGemm": ((8, _FLOAT),),
+    "QLinearWhere": ((1, None),),
+    "QAttention": ((2, None), (2, None)),
+    "EmbedLayerNormalization": ((2, None), (None, _INT32), (2, None)),
+    "SkipLayerNormalization": ((0, None), (None, _FLOAT), (None, _FLOAT), (0, None)),
+    "SkipSimplifiedLayerNormalization": ((0, None), (None, _FLOAT), (None, _FLOAT), (0, None)),
 }
+"""For each result: the operand whose type it has, and its type where that one is absent."""
 
 
 def result_types(node: ir.Node) -> list[ir.TypeProtocol | None]:
-    """The types of a node's results, for the ops that the library does not know; else nothing."""
-    if node.domain != MICROSOFT or node.op_type not in _TYPED_LIKE:
+    """The types of the results of an op of onnxruntime's. Most have their first operand's."""
+    if node.domain != MICROSOFT:
         return []
-    like = operand(node, _TYPED_LIKE[node.op_type])
-    return [ir.TensorType(ir.DataType.UINT8) if like is None else like.type]
+    first = node.inputs[0].dtype if node.inputs[0] is not None else None
+    sources = _TYPES.get(node.op_type, ((0, None),) * len(node.outputs))
+    if node.op_type == "GroupQueryAttention":  # Its caches may be quantized.
+        sources = ((0, None), (3, first), (4, first), (0, None))
+    found: list[ir.TypeProtocol | None] = []
+    for index, otherwise in sources:
+        like = None if index is None else operand(node, index)
+        dtype = otherwise if like is None else like.dtype
+        found.append(None if dtype is None else ir.TensorType(dtype))
+    return found
 
 
 @result_sizes(*GELUS, "RotaryEmbedding", "MoE", "QMoE", domain=MICROSOFT)
@@ -45,6 +61,25 @@ def _unchanged(node: ir.Node) -> list[Dims]:
 def _broadcast(node: ir.Node) -> list[Dims]:
     data = (0, 1, 4) if node.op_type == "QLinearWhere" else (0, 3)
     return [broadcast_shapes(needed(node.inputs[index]) for index in data)]
+
+
+@result_sizes("QLinearGlobalAveragePool", domain=MICROSOFT)
+def _pooled_to_one(node: ir.Node) -> list[Dims]:
+    source = needed(node.inputs[0])
+    channels = len(source) - 1 if setting(node, "channels_last", 0) else 1
+    return [tuple(size if index in (0, channels) else 1 for index, size in enumerate(source))]
+
+
+@result_sizes("QLinearAveragePool", domain=MICROSOFT)
+def _pooled(node: ir.Node) -> list[Dims]:
+    (batch, *rest), last = needed(node.inputs[0]), setting(node, "channels_last", 0)
+    channels = rest.pop(-1 if last else 0)
+    like = ir.val("x", _FLOAT, shape_of([batch, channels, *rest]))
+    window = [a for name, a in node.attributes.items() if name != "channels_last"]
+    ((_, sizes),) = library.infer(ir.Node("", "AveragePool", [like], window, version=11))
+    if sizes is None or setting(node, "ceil_mode", 0):
+        raise NotConstant
+    return [(batch, *sizes[2:], channels) if last else sizes]
 
 
 @result_sizes("SimplifiedLayerNormalization")
