@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from shardwright.graph import editing
 from shardwright.graph.builder import Builder
 from shardwright.graph.nodes import bodies, is_random
-from shardwright.graph.values import CONTENTS, SMALL, dims, sharding_of, stage_of, stored
+from shardwright.graph.values import SMALL, contents, dims, sharding_of, stage_of, stored
 from shardwright.rewriting.driver import Rewriter
 from shardwright.rewriting.matching import COMMUTATIVE
 from shardwright.rewriting.rule import Replacement, rule
@@ -23,9 +24,10 @@ _STABLEHLO_EFFECTS = frozenset(
 
 def tensor_key(tensor: ir.TensorProtocol) -> Hashable:
     """Equal for small tensors with the same bits. A large one, which stays unread, is itself."""
-    if tensor.dtype == ir.DataType.STRING or tensor.nbytes > SMALL:
+    dtype, shape = tensor.dtype, tensor.shape.numpy()
+    if dtype == ir.DataType.STRING or math.prod(shape) * dtype.bitwidth > SMALL * 8:
         return id(tensor)
-    return tensor.dtype, tuple(tensor.shape.numpy()), tensor.tobytes()
+    return dtype, shape, tensor.tobytes()
 
 
 def attributes_key(node: ir.Node) -> Hashable:
@@ -38,7 +40,7 @@ def attributes_key(node: ir.Node) -> Hashable:
             return tensor_key(attribute.value)
         return repr(attribute.value) if attribute.type in _PRINTABLE else id(attribute)
 
-    return frozenset([(name, key(attribute)) for name, attribute in node.attributes.items()])
+    return frozenset([(name, key(attribute)) for name, attribute in node.attributes.data.items()])
 
 
 _PRINTABLE = frozenset(
@@ -91,7 +93,7 @@ def _keys(node: ir.Node) -> list[Hashable]:
     attributes = attributes_key(node) if node.attributes else None
     keys: list[Hashable] = [(node.domain, node.op_type, operands, attributes, declared, common)]
     first = node.outputs[0]
-    if len(results) == 1 and (sizes := first.meta.get(CONTENTS)) is not None:
+    if len(results) == 1 and node.inputs and (sizes := contents(first)) is not None:
         keys.append((first.dtype, sizes.shape, tuple(sizes.flat), common))
     return keys
 

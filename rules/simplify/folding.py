@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from shardwright.graph.builder import Builder
 from shardwright.graph.nodes import bodies, is_random, permutation
-from shardwright.graph.values import CONTENTS, bits, constant, dims, nbytes, sharding_of, stored
+from shardwright.graph.values import bits, constant, dims, nbytes, sharding_of, stored
 from shardwright.rewriting.rule import ANY_OP, Replacement, rule
 from shardwright.rules.inlining import paste
 from shardwright.rules.simplify.evaluation import evaluate
@@ -29,7 +29,7 @@ _SIZED_BY_DATA = frozenset({"NonZero", "Unique", "Compress"})
 def fold_shapes(node: ir.Node, op: Builder) -> Replacement:
     """Shape arithmetic on static sizes becomes a constant."""
     result = node.outputs[0] if len(node.outputs) == 1 else None
-    if result is None or CONTENTS not in result.meta or (array := constant(result)) is None:
+    if result is None or not node.inputs or (array := constant(result)) is None:
         return None
     if array.nbytes > FREE_BYTES + _freed(node) or _is_annotated(node):
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Protocol, cast, overload
 
 import numpy as np
@@ -16,7 +16,7 @@ from shardwright.errors import ShardwrightError, nearest
 from shardwright.graph.definitions import attribute_types, formals, newest_inputs, parameter_names
 from shardwright.graph.names import Names
 from shardwright.graph.nodes import bodies, input_names, schema
-from shardwright.graph.promotion import common_type, natural_type
+from shardwright.graph.promotion import common_type, is_tensor, natural_type
 from shardwright.graph.shapes.inference import infer_node
 from shardwright.graph.values import constant
 
@@ -73,7 +73,7 @@ class Builder:
         wide = like is not None and isinstance(value, float) and float(np.float32(value)) != value
         tensor = _tensor(value, dtype or (ir.DataType.DOUBLE if wide else natural_type(value)))
         made = self._append("", "Constant", [], [ir.AttrTensor("value", tensor)], 1).outputs[0]
-        made.type, made.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        made.type, made.shape = ir.TensorType(tensor.dtype), _static_shape(tensor.shape.numpy())
         if dtype is None and like is not None:
             return self.CastLike(made, like)
         return made
@@ -221,12 +221,18 @@ def copy_attribute(attribute: ir.Attr) -> ir.Attr:
 
 
 def _tensor(value: Any, dtype: ir.DataType) -> ir.TensorProtocol:
-    if isinstance(value, ir.TensorProtocol):
+    if is_tensor(value):
         return value
     if dtype == ir.DataType.STRING:
         array = np.asarray(value)
         return ir.StringTensor(np.char.encode(array, "utf-8") if array.dtype.kind == "U" else array)
-    return ir.Tensor(np.asarray(value).astype(dtype.numpy()), dtype)
+    array = np.asarray(value).astype(dtype.numpy())
+    return ir.Tensor(array, dtype, shape=_static_shape(array.shape))
+
+
+@lru_cache(maxsize=1024)
+def _static_shape(sizes: tuple[int, ...]) -> ir.Shape:
+    return ir.Shape(sizes, frozen=True)
 
 
 @cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import reduce
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import onnx_ir as ir
@@ -26,9 +26,14 @@ def _join(a: ir.DataType, b: ir.DataType) -> ir.DataType:
     return ir.DataType.from_numpy(np.promote_types(a.numpy(), b.numpy()))
 
 
+def is_tensor(literal: Any) -> TypeGuard[ir.TensorProtocol]:
+    """Whether it is one of the IR's tensors. isinstance on the protocol takes 20 microseconds."""
+    return isinstance(getattr(literal, "dtype", None), ir.DataType)
+
+
 def natural_type(literal: Any) -> ir.DataType:
     """The type of a literal that stands alone. Python's floats are float32."""
-    if isinstance(literal, ir.TensorProtocol):
+    if is_tensor(literal):
         return literal.dtype
     kind = np.asarray(literal).dtype
     if kind == np.float64 and not hasattr(literal, "dtype"):
@@ -37,7 +42,7 @@ def natural_type(literal: Any) -> ir.DataType:
 
 
 def _fits(literal: Any, dtype: ir.DataType) -> bool:
-    if isinstance(literal, ir.TensorProtocol):
+    if is_tensor(literal):
         return literal.dtype == dtype
     if dtype == ir.DataType.STRING or dtype.is_floating_point():
         return True

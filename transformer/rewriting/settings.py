@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from shardwright.graph.definitions import attribute_defaults, attribute_names, required_attributes
 from shardwright.graph.nodes import NotConstant, input_names, operand, opset, setting
+from shardwright.graph.promotion import is_tensor
 
 _LISTS = frozenset({"axes", "steps"})
 """Inputs that are settings in spirit, even of ops that never had them as attributes."""
@@ -60,7 +61,7 @@ def same_setting(node: ir.Node, name: str, found: Any, wanted: Any) -> bool:
     """Whether two spellings of a setting mean the same for this node."""
     if found is None or wanted is None or isinstance(found, ir.Value):
         return found is wanted
-    if isinstance(found, ir.TensorProtocol):
+    if is_tensor(found):
         found = found.numpy()
     elif isinstance(wanted, str | int) and found == wanted:
         return True
