@@ -78,7 +78,7 @@ def _keys(node: ir.Node) -> list[Hashable]:
     """Each is shared only by nodes with the same results."""
     if node.domain not in _PURE_DOMAINS or node.op_type in _STABLEHLO_EFFECTS or not node.outputs:
         return []
-    if node.op_type == "Identity" or (node.attributes and bodies(node)) or is_random(node):
+    if node.op_type == "Identity" or bodies(node) or is_random(node):
         return []
     if node.op_type == "Constant" and node.outputs[0].is_graph_output():
         return []  # It would become an Identity, and be folded again.
@@ -114,7 +114,7 @@ def _merge_in(graph: ir.Graph, scope: Scope, rewriter: Rewriter) -> None:
 
     op = rewriter.builder(scope)
     for node in list(graph):
-        for body in bodies(node) if node.attributes else ():
+        for body in bodies(node):
             _merge_in(body, scope, rewriter)
         keys = _keys(node) if node.graph is not None else []
         found = (seen[key] for key in keys if key in seen)

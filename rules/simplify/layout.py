@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from shardwright.formats.stablehlo.dialects import STABLEHLO, TYPE
 from shardwright.graph.builder import Builder
 from shardwright.graph.nodes import axis, operand, permutation, producer, setting
 from shardwright.graph.values import Dims, constant, contents, dims, ranked, sharding_of
@@ -38,15 +39,16 @@ def drop_same_shape(node: ir.Node, op: Builder) -> Replacement:
     return None if reverses else node.inputs[0]
 
 
-@rule("reshape", "convert", "transpose", "broadcast_in_dim", domain="stablehlo")
+@rule("reshape", "convert", "transpose", "broadcast_in_dim", domain=STABLEHLO)
 def drop_same_type(node: ir.Node, op: Builder) -> Replacement:
     """The same, for StableHLO."""
     x, order = node.inputs[0], setting(node, "permutation", setting(node, "broadcast_dimensions"))
     in_order = order is None or (isinstance(order, list) and order == sorted(order))
     if x is None or x.dtype is None or x.dtype != node.outputs[0].dtype:
         return None
-    plain = not any(key.startswith("mlir.") for v in (x, node.outputs[0]) for key in v.meta)
-    return x if in_order and plain and _keeps_shape(node) and len(node.attributes) < 2 else None
+    plain = TYPE not in x.meta and TYPE not in node.outputs[0].meta
+    unannotated = len(node.attributes) == (order is not None)
+    return x if in_order and plain and unannotated and _keeps_shape(node) else None
 
 
 @rule("Pad")

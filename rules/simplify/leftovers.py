@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from shardwright.formats.stablehlo.dialects import is_stablehlo
 from shardwright.graph import editing
 from shardwright.graph.nodes import all_graphs, producer
 from shardwright.rewriting.scopes import nodes_in, scopes
@@ -20,7 +21,7 @@ def remove_dead_code(model: ir.Model) -> int:
     for scope in scopes(model):
         editing.remove_dead_code(scope.graph)
     # StableHLO ops can name a function in an attribute, so only ONNX's are known to be unused.
-    if model.functions and "stablehlo" not in model.opset_imports:
+    if model.functions and not is_stablehlo(model):
         unused, pending = dict(model.functions), [model.graph]
         for graph in pending:
             called = (unused.pop(node.op_identifier(), None) for node in nodes_in(graph))

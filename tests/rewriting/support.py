@@ -1,5 +1,6 @@
 """Rewriting a model and holding the result against onnxruntime on the original."""
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -7,7 +8,7 @@ import shardwright as sw
 from shardwright.formats.onnx_writer import to_proto
 from shardwright.graph.values import MESH, SHARDING, dims
 from shardwright.sharding.spec import parse_spec
-from tests.support import assert_close, random_feeds, reference
+from tests.support import assert_close, parse, random_feeds, reference
 
 
 def layer_norm(p, x, w, b, eps: sw.Scalar):
@@ -20,6 +21,32 @@ def fuse_layer_norm(m, op):
     if not m.w.shape == m.b.shape == m.x.shape[-1:]:
         return sw.decline("scale and bias must span the last axis")
     return op.LayerNormalization(m.x, m.w, m.b, epsilon=m.eps)
+
+
+def spelled_out(opset, *, axis=-1, swap=False, extra="", outputs="", w=(8,), mean=""):
+    """A layer norm as older exporters write it."""
+
+    def reduce(x):
+        settings = [mean] * bool(mean) + [f"axes=[{axis}]"] * (opset < 18)
+        attributes = f"<{', '.join(settings)}>" if settings else ""
+        return f"ReduceMean{attributes}({x}{', axes' if opset >= 18 else ''})"
+
+    def pair(a, b):
+        return f"{b}, {a}" if swap else f"{a}, {b}"
+
+    return parse(
+        f"""(float[n,8,8] x) => (float[n,8,8] y{outputs}) {{
+            two = Constant<value = float {{2}}>()
+            mean = {reduce("x")}  d = Sub(x, mean)  square = Pow(d, two)
+            variance = {reduce("square")}  padded = Add({pair("variance", "eps")})
+            deviation = Sqrt(padded)  unit = Div(d, deviation)
+            scaled = Mul({pair("unit", "w")})  y = Add({pair("scaled", "b")}) {extra} }}""",
+        opset,
+        w=w,
+        b=(8,),
+        eps=np.float32(0.125),
+        axes=np.array([axis]),
+    )
 
 
 def proto(model):

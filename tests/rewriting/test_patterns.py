@@ -3,32 +3,8 @@ import pytest
 
 import shardwright as sw
 from shardwright.api.rewriting import rewrite_with_record
-from tests.rewriting.support import fuse_layer_norm, ops, rewritten
+from tests.rewriting.support import fuse_layer_norm, ops, rewritten, spelled_out
 from tests.support import parse
-
-
-def spelled_out(opset, *, axis=-1, swap=False, extra="", outputs="", w=(8,), mean=""):
-    def reduce(x):
-        settings = [mean] * bool(mean) + [f"axes=[{axis}]"] * (opset < 18)
-        attributes = f"<{', '.join(settings)}>" if settings else ""
-        return f"ReduceMean{attributes}({x}{', axes' if opset >= 18 else ''})"
-
-    def pair(a, b):
-        return f"{b}, {a}" if swap else f"{a}, {b}"
-
-    return parse(
-        f"""(float[n,8,8] x) => (float[n,8,8] y{outputs}) {{
-            two = Constant<value = float {{2}}>()
-            mean = {reduce("x")}  d = Sub(x, mean)  square = Pow(d, two)
-            variance = {reduce("square")}  padded = Add({pair("variance", "eps")})
-            deviation = Sqrt(padded)  unit = Div(d, deviation)
-            scaled = Mul({pair("unit", "w")})  y = Add({pair("scaled", "b")}) {extra} }}""",
-        opset,
-        w=w,
-        b=(8,),
-        eps=np.float32(0.125),
-        axes=np.array([axis]),
-    )
 
 
 def why_not(model, rule):

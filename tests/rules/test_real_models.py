@@ -7,7 +7,7 @@ from tests.rewriting.support import fuse_layer_norm, ops
 
 pytestmark = pytest.mark.real
 
-# The fewest nodes that onnxscript's optimizer, onnxslim or onnxsim leave: see benchmarks/simplify.py.
+# The fewest nodes that onnxscript, onnxslim or onnxsim leave, as benchmarks/simplify.py shows.
 BEST_PEER = {"minilm": 454, "smollm2": 2142, "piper": 2641, "kokoro": 2451, "silero": 88}
 
 

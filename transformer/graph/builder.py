@@ -48,6 +48,7 @@ class Builder:
         self.nodes: list[ir.Node] = []
         self._infer = infer
         self._settled = dict(opsets)
+        self._numbers: dict[object, ir.Attr] = {}
 
     @property
     def opset(self) -> int:
@@ -57,11 +58,13 @@ class Builder:
     def __getattr__(self, op_type: str) -> Op:
         if op_type.startswith("_"):
             raise AttributeError(op_type)
+        name = op_type.removesuffix("_")  # StableHLO's `add` and `and` are `add_` and `and_`
 
         def build(*inputs: Any, outputs: int | None = None, domain: str = "", **rest: Any) -> Any:
-            results = self.node(op_type, inputs, rest, outputs=outputs, domain=domain).outputs
+            results = self.node(name, inputs, rest, outputs=outputs, domain=domain).outputs
             return results[0] if outputs is None else results
 
+        vars(self)[op_type] = build
         return cast(Op, build)
 
     def constant(
@@ -69,13 +72,17 @@ class Builder:
     ) -> ir.Value:
         """A constant of that type, or of the type of `like`. Python floats default to float32."""
         dtype = dtype or (like.dtype if like is not None else None)
-        # Where `like` has no known type, it may be float64: lose no digits before the cast.
-        wide = like is not None and isinstance(value, float) and float(np.float32(value)) != value
-        tensor = _tensor(value, dtype or (ir.DataType.DOUBLE if wide else natural_type(value)))
-        made = self._append("", "Constant", [], [ir.AttrTensor("value", tensor)], 1).outputs[0]
-        made.type, made.shape = ir.TensorType(tensor.dtype), _static_shape(tensor.shape.numpy())
         if dtype is None and like is not None:
-            return self.CastLike(made, like)
+            # `like` may turn out to be float64: lose no digits before the cast.
+            wide = ir.DataType.DOUBLE if natural_type(value) == ir.DataType.FLOAT else None
+            return self.CastLike(self.constant(value, dtype=wide), like)
+        key = (repr(value), dtype) if type(value) in (int, float) else None
+        if (attribute := self._numbers.get(key)) is None:
+            attribute = ir.AttrTensor("value", _tensor(value, dtype or natural_type(value)))
+            if key is not None:
+                self._numbers[key] = attribute
+        made, tensor = self._append("", "Constant", [], [attribute], 1).outputs[0], attribute.value
+        made.type, made.shape = ir.TensorType(tensor.dtype), _static_shape(tensor.shape.numpy())
         return made
 
     def copy(self, node: ir.Node, inputs: Sequence[ir.Value | None] | None = None) -> ir.Node:
@@ -145,12 +152,11 @@ class Builder:
         attributes: Sequence[ir.Attr],
         outputs: int,
     ) -> ir.Node:
-        results = [ir.Value(name=self.names.fresh(op_type.lower())) for _ in range(outputs)]
-        name = self.names.fresh(op_type)
         version = self.opsets.setdefault(domain, 1 if domain else DEFAULT_OPSET)
-        node = ir.Node(
-            domain, op_type, inputs, attributes, outputs=results, name=name, version=version
-        )
+        node = ir.Node(domain, op_type, inputs, attributes, num_outputs=outputs, version=version)
+        for value in node.outputs:
+            value.name = self.names.fresh(op_type.lower())
+        node.name = self.names.fresh(op_type)
         self.nodes.append(node)
         return node
 
@@ -176,6 +182,8 @@ class Builder:
             if x is not None:
                 groups.setdefault(asked[index].group or index, []).append(index)
         for members in groups.values():
+            if len(members) == 1 and isinstance(operands[members[0]], ir.Value):
+                continue
             values = [operands[i] for i in members if isinstance(operands[i], ir.Value)]
             literals = [operands[i] for i in members if not isinstance(operands[i], ir.Value)]
             types = dict.fromkeys(v.dtype for v in values if type(v.type) is ir.TensorType)
@@ -202,7 +210,7 @@ def detach(node: ir.Node) -> None:
         if value is not None:
             value._remove_usage(node, index)
     node._inputs = (None,) * len(node.inputs)
-    for body in bodies(node) if node.attributes else ():
+    for body in bodies(node):
         for inner in body:
             detach(inner)
             inner.graph = None

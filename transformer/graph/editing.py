@@ -34,7 +34,7 @@ def redirect(
     for old, result in pairs:
         if not old.name and not is_used(old):
             continue  # an optional result that was left out
-        if result in unnamed and sharding_of(result) is not None:
+        if result in unnamed and result._metadata and sharding_of(result) is not None:
             pinned = sharding_of(old) not in (None, sharding_of(result))
         else:
             pinned = result not in unnamed and is_pinned(old, result)
@@ -46,15 +46,17 @@ def redirect(
             inherit(result, old)
             heir = heir or result.producer()
         move_uses(old, result)
-    own = bodies(like) if like.attributes else []
+    own = bodies(like)
+    # The public `meta` and `metadata_props` would each create an empty store to read from.
+    props, stage = like._metadata_props or {}, like.meta.get(STAGE) if like._metadata else None
     for new in op.nodes:
         if own and not set(map(id, own)).isdisjoint(map(id, bodies(new))):
             # The old node's subgraphs are taken apart when it goes.
             new.attributes.update({k: copy_attribute(a) for k, a in new.attributes.items()})
-        for key, text in like.metadata_props.items():
+        for key, text in props.items():
             new.metadata_props.setdefault(key, text)
-        if STAGE in like.meta:
-            new.meta.setdefault(STAGE, like.meta[STAGE])
+        if stage is not None:
+            new.meta.setdefault(STAGE, stage)
     if heir is not None:
         heir.name, heir.doc_string = like.name or heir.name, like.doc_string
     graph.insert_before(before, op.nodes)
@@ -71,14 +73,16 @@ def inherit(new: ir.Value, old: ir.Value) -> None:
     new.type = new.type or old.type
     if old.shape is not None and not _contradict(new.shape, old.shape):
         new.shape = old.shape
-    if old.metadata_props:
+    if old._metadata_props:
         new.metadata_props.update(old.metadata_props)
-    for key, entry in old.meta.items():
+    for key, entry in old.meta.items() if old._metadata else ():
         if key != CONTENTS and (key != SHARDING or new.shape is old.shape):
             new.meta[key] = entry
 
 
 def _contradict(a: ir.Shape | None, b: ir.Shape) -> bool:
+    if a is b:
+        return False
     if a is None or len(a) != len(b):
         return a is not None
     pairs = zip(a, b, strict=True)

@@ -135,11 +135,12 @@ class Rewriter:
         if rule.once and node in self._lineage and rule.name in self._lineage[node].rules:
             return None
         opset = op.opsets.get("")
-        pairs = self._propose(rule, node, op)
-        if pairs is not None and opset is not None and op.opset > opset:
+        if (pairs := self._propose(rule, node, op)) is None:
+            op.discard()
+            return None
+        if opset is not None and op.opset > opset:
             self._convert(rule, op)
-        anchor = None if pairs is None else self._place(rule, node, pairs, op)
-        if pairs is None or anchor is None:
+        if (anchor := self._place(rule, node, pairs, op)) is None:
             op.discard()
             return None
         self._check_limit()
@@ -285,7 +286,7 @@ def _type_like_operands(nodes: Iterable[ir.Node]) -> None:
 def _read_by(nodes: Iterable[ir.Node]) -> Iterator[ir.Value | None]:
     for node in nodes:
         yield from node.inputs
-        for body in bodies(node) if node.attributes else ():
+        for body in bodies(node):
             yield from _read_by(body)
 
 

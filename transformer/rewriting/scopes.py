@@ -30,9 +30,8 @@ def nodes_in(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
     """The nodes, each followed by those of its subgraphs."""
     for node in nodes:
         yield node
-        if node.attributes:
-            for body in bodies(node):
-                yield from nodes_in(body)
+        for body in bodies(node):
+            yield from nodes_in(body)
 
 
 def callers_first(model: ir.Model) -> list[ir.Function]:
