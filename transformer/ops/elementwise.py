@@ -41,7 +41,7 @@ elementwise("Abs", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Exp"
 elementwise("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "BitwiseNot")
 elementwise("Asinh", "Acosh", "Atanh", "Relu", "LeakyRelu", "ThresholdedRelu", "Elu", "Celu")
 elementwise("Selu", "Gelu", "Sigmoid", "HardSigmoid", "HardSwish", "Swish", "Mish", "Softplus")
-elementwise("Softsign", "Shrink", "RegexFullMatch")
+elementwise("Softsign", "Shrink", "RegexFullMatch", "BitCast", "Expm1", "Log1p", "SwiGLU", "GeGLU")
 elementwise("Add", "Sub", linear=[(0, 1)])
 elementwise("Mul", linear=[(0,), (1,)])
 elementwise("Neg", "Identity", linear=[(0,)])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -154,6 +154,11 @@ class Local:
         parts = windows(self.layout(label), WHOLE, self.rule.size(label), self.device.place)
         return self.device.positions(parts)
 
+    def coordinates(self, along: int) -> ir.Value:
+        """`indices` of factor `along`, shaped to broadcast along that dimension of operand 0."""
+        after = len(self.operands[0].dims) - along - 1
+        return self.op.Reshape(self.indices(along), [-1, *[1] * after])
+
     def shape(self, index: int = 0) -> Dims:
         """The sizes of this device's share of a result."""
         return self.results[index].local_shape(ranked(self.node.outputs[index]), self.device.place)
@@ -165,8 +170,15 @@ class Local:
             return self.device.sizes(sizes)
         (count,) = ranked(self.node.inputs[self.inputs.index(shape)])
         sizes = sizes[len(sizes) - sz.evaluate(count, {}) :]
-        given = self.op.Mul(shape, [int(not sz.is_known(size)) for size in sizes])
-        return self.op.Add(given, self.device.sizes([s if sz.is_known(s) else 0 for s in sizes]))
+        return self.amended(shape, {i: size for i, size in enumerate(sizes) if sz.is_known(size)})
+
+    def amended(self, vector: ir.Value, changes: Mapping[int, Size]) -> ir.Value:
+        """An int64 vector, such as a shape, with some of its elements replaced."""
+        if not changes:
+            return vector
+        return self.op.ScatterElements(
+            vector, list(changes), self.device.sizes([*changes.values()])
+        )
 
     @property
     def leads(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from shardwright.graph.nodes import NotConstant, bodies, setting, stamp_versions
-from shardwright.graph.shapes import library
+from shardwright.graph.shapes import library, windows  # noqa: F401  (windows registers its sizes)
 from shardwright.graph.shapes.arithmetic import infer_contents
 from shardwright.graph.shapes.library import Inferred
 from shardwright.graph.shapes.sizes import SIZE_RULES

@@ -59,7 +59,8 @@ def listed(node: ir.Node, name: str) -> list[Size] | None:
     return [sz.unknown(signed=True) for _ in range(count)]
 
 
-def _as_size(size: Size) -> Size:
+def as_size(size: Size) -> Size:
+    """An element of a shape tensor as a size: unknown, if nothing is known of it."""
     return sz.unknown() if sz.is_arbitrary(size) else size
 
 
@@ -84,24 +85,24 @@ def _matmul(node: ir.Node) -> list[Dims]:
 
 @result_sizes("Expand")
 def _expand(node: ir.Node) -> list[Dims]:
-    target = tuple(map(_as_size, listed(node, "shape") or ()))
+    target = tuple(map(as_size, listed(node, "shape") or ()))
     return [broadcast_shapes([needed(node.inputs[0]), target])]
 
 
 @result_sizes("ConstantOfShape")
 def _filled(node: ir.Node) -> list[Dims]:
-    return [tuple(map(_as_size, listed(node, "input") or ()))]
+    return [tuple(map(as_size, listed(node, "input") or ()))]
 
 
 @result_sizes("Tile")
 def _tile(node: ir.Node) -> list[Dims]:
-    repeats = map(_as_size, listed(node, "repeats") or ())
+    repeats = map(as_size, listed(node, "repeats") or ())
     return [tuple(a * b for a, b in zip(needed(node.inputs[0]), repeats, strict=True))]
 
 
 @result_sizes("Reshape")
 def _reshape(node: ir.Node) -> list[Dims]:
-    source, target = dims(node.inputs[0]), [*map(_as_size, listed(node, "shape") or ())]
+    source, target = dims(node.inputs[0]), [*map(as_size, listed(node, "shape") or ())]
     if not setting(node, "allowzero", 0):
         kept = source or [sz.unknown() for _ in target]
         target = [kept[i] if size == 0 else size for i, size in enumerate(target)]
@@ -142,14 +143,14 @@ def _split(node: ir.Node) -> list[Dims]:
     if not lengths:
         each = (source[along] + count - 1) // count
         lengths = [each] * (count - 1) + [source[along] - each * (count - 1)]
-    return [(*source[:along], _as_size(length), *source[along + 1 :]) for length in lengths]
+    return [(*source[:along], as_size(length), *source[along + 1 :]) for length in lengths]
 
 
 def _steps(span: Size, step: Size) -> Size:
     if not isinstance(step, int) or step == 0:
         return sz.unknown()
     span, step = (span, step) if step > 0 else (-span, -step)
-    return _as_size((sz.maximum(span, 0) + step - 1) // step)
+    return as_size((sz.maximum(span, 0) + step - 1) // step)
 
 
 @result_sizes("Range")
@@ -198,16 +199,35 @@ def _slice(node: ir.Node) -> list[Dims]:
     return [tuple(ranges[i][1] if i in ranges else size for i, size in enumerate(source))]
 
 
+def pad_amounts(node: ir.Node) -> dict[int, tuple[Size, Size]]:
+    """For each axis that a Pad names, in its order: how much goes before and after."""
+    rank, pads = len(needed(node.inputs[0])), listed(node, "pads") or []
+    axes = [index % rank for index in setting(node, "axes") or range(rank)]
+    pairs = zip(pads[: len(axes)], pads[len(axes) :], strict=True)
+    return dict(zip(axes, pairs, strict=True))
+
+
 @result_sizes("Pad")
 def _pad(node: ir.Node) -> list[Dims]:
-    result = list(needed(node.inputs[0]))
+    source = needed(node.inputs[0])
     try:
-        pads, axes = listed(node, "pads") or [], setting(node, "axes") or range(len(result))
+        amounts = pad_amounts(node)
     except NotConstant:
-        return [tuple(sz.unknown() for _ in result)]
-    for index, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        result[index] = _as_size(result[index] + before + after)
-    return [tuple(result)]
+        return [tuple(sz.unknown() for _ in source)]
+    return [tuple(as_size(size + sz.total(amounts.get(i, ()))) for i, size in enumerate(source))]
+
+
+@result_sizes("TopK")
+def _top_k(node: ir.Node) -> list[Dims]:
+    source, along = needed(node.inputs[0]), axis(node, default=-1)
+    k = setting(node, "k") if opset(node) < 10 else (listed(node, "K") or [])[0]
+    return [(*source[:along], as_size(k), *source[along + 1 :])] * 2
+
+
+@result_sizes("AffineGrid")
+def _affine_grid(node: ir.Node) -> list[Dims]:
+    _, _, *image = map(as_size, listed(node, "size") or ())
+    return [(needed(node.inputs[0])[0], *image, len(image))]
 
 
 @result_sizes("Unique")
