@@ -1,12 +1,15 @@
 """Verdicts on two models, or a model and its partition: no false alarm, and no blindness."""
 
+import shutil
+
 import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
 
 import shardwright as sw
-from models import real, tiny
+from benchmarks import harness
+from models import large, real, tiny
 from shardwright.validation import programs
 from tests.support import parse
 from tests.validation import faults
@@ -247,3 +250,35 @@ def test_no_false_alarm_on_real_models(name, form, tmp_path):
         pytest.skip(str(reason))
     report = sw.validate(path, candidate)
     assert report.passed, report
+
+
+def test_a_chaotic_model_hides_no_fault():
+    def logistic(step, faulty=None):
+        text = "".join(
+            f"r{i} = Sub(one, x{i}) {step.format(i=i, j=i + 1, k='other' if i == faulty else 'k')}"
+            for i in range(60)
+        )
+        constants = {"one": np.float32(1), "k": np.float32(3.9), "other": np.float32(3.89)}
+        return parse(
+            f"(float[n,9] x) => (float[n,9] x60) {{ x0 = Sigmoid(x) {text} }}", **constants
+        )
+
+    one_way = " a{i} = Mul(x{i}, r{i}) x{j} = Mul(a{i}, {k}) "
+    another = " b{i} = Mul(x{i}, {k}) x{j} = Mul(b{i}, r{i}) "
+    report = sw.validate(logistic(one_way), logistic(another))
+    assert report.passed and report.worst.relative_error > 0.1
+    assert sw.validate(logistic(one_way), logistic(another, 40)).first_divergence.value == "b40"
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("strategy", ["tensor", "rows"])
+def test_a_partition_of_3_gb_is_validated_in_under_half_that(strategy, tmp_path):
+    path = large.build(tmp_path / "model.onnx", 3e9)
+    options = (
+        {"devices": 2} if strategy == "tensor" else {"mesh": {"dp": 2}, "shard": {"x": "dp, _"}}
+    )
+    sw.partition(path, **options).save(tmp_path / "parts")
+    run = harness.command(harness.SHARDWRIGHT, "validate", path, tmp_path / "parts")
+    shutil.rmtree(tmp_path)
+    print(f"{strategy}: {run.peak_bytes / 1e6:.0f} MB, {run.seconds:.0f} s")
+    assert run.peak_bytes < 1.5e9

@@ -24,7 +24,6 @@ from shardwright.validation.comparing import (
 from shardwright.validation.excerpts import name_of
 from shardwright.validation.linking import Link
 from shardwright.validation.locating import contrast, origin, unpaired_before
-from shardwright.validation.noise import Movement
 from shardwright.validation.observing import (
     Observation,
     Scene,
@@ -37,7 +36,7 @@ from shardwright.validation.pairing import Pairing, operands
 from shardwright.validation.partitions import PartitionSubject
 from shardwright.validation.precision import jumps, varying
 from shardwright.validation.programs import Probe, Program
-from shardwright.validation.results import Divergence, Drift
+from shardwright.validation.results import Divergence, Drift, OutputResult
 from shardwright.validation.sessions import Values
 from shardwright.validation.subjects import Subject
 
@@ -61,6 +60,7 @@ class Inquiry:
         self._expected = case.feeds | Probe(reference).salvage(case.feeds)[0]
         self.dtypes = dtypes_of(self._expected)
         self._actual: Values = {}
+        self._probes: tuple[object, Probe, Probe] | None = None
         self._free: Observation | None = None
         self._distances: dict[str, float] = {}
         self.pairs = {name: name for name in self._expected}
@@ -74,12 +74,29 @@ class Inquiry:
             self._free = seen_in(scene, self._actual, self.pairs, self._expected, failure)
 
     @cached_property
+    def _usable(self) -> set[str]:
+        """The reference's values that have a counterpart in the candidate."""
+        if isinstance(self._candidate, PartitionSubject):
+            return self._candidate.names_on_view()
+        return {self.pairs[ours] for ours in self._alike}
+
+    @cached_property
+    def _alike(self) -> set[str]:
+        """The candidate's paired values that can be given the reference's in their place."""
+        return {
+            ours
+            for ours, gap in self._distances.items()
+            if gap < 1
+            or (
+                ours == self.pairs[ours]
+                and _shape(self._actual[ours]) == _shape(self._expected[ours])
+            )
+        }
+
+    @cached_property
     def anchors(self) -> set[str]:
         """The values in which a last bit can decide a whole step, or paired ones before them."""
         graph, live = self._reference.graph, varying(self._reference.graph)
-        usable = {self.pairs[ours] for ours, gap in self._distances.items() if gap < 1}
-        if isinstance(self._candidate, PartitionSubject):
-            usable = self._candidate.names_on_view()
         pending = [
             name
             for node in graph
@@ -93,7 +110,7 @@ class Inquiry:
             if value in seen or value not in live or (node := value.producer()) is None:
                 continue
             seen.add(value)
-            if value.name in usable:
+            if value.name in self._usable:
                 found.add(name_of(value))
             else:
                 pending += operands(node)
@@ -110,35 +127,72 @@ class Inquiry:
             return candidate.observe(feeds, reference, forced)
         if candidate.program is None:
             return Observation()
-        # Casts make several values stand for one. Only those that are like it are compared.
         pairs = {
             ours: theirs
             for ours, theirs in self.pairs.items()
-            if theirs not in forced or self._distances.get(ours, 1) < 1
+            if theirs not in forced or ours in self._alike
         }
         return observe_model(candidate.program, feeds, pairs, reference, forced, self._actual)
 
-    def unexplained(self, case: Case, names: Collection[str], epsilon: float) -> set[str]:
-        """Those of the named outputs whose errors rounding does not explain, piece by piece."""
-        wanted = [*self.anchors, *names]
-        steady = Probe(self._reference, wanted).salvage(case.feeds)[0]
+    def anchor_everything(self) -> bool:
+        """Make each node a piece of its own. False if that changes nothing."""
+        floats = {name for name, dtype in self.dtypes.items() if is_float(dtype)}
+        live = set(map(name_of, varying(self._reference.graph))) - self.case.feeds.keys()
+        added = (self._usable & floats & live) - self.anchors
+        self.anchors = self.anchors | added
+        self.__dict__.pop("_view", None)
+        return bool(added)
+
+    def unexplained(
+        self, case: Case, names: Collection[str], epsilon: float
+    ) -> tuple[set[str], float]:
+        """Those of the named outputs whose errors rounding does not explain, piece by piece.
+
+        With them comes the largest error of a piece, as a fraction of its scale.
+        """
+        wanted = (*sorted(self.anchors), *names)
+        if self._probes is None or self._probes[0] != (wanted, epsilon):
+            edit = noise.Shaker(self.dtypes, epsilon)
+            probes = Probe(self._reference, wanted), Probe(self._reference, wanted, edit=edit)
+            self._probes = (wanted, epsilon), *probes
+        _, plain, shaken = self._probes
+        steady = plain.salvage(case.feeds)[0]
         sights = self._observe(case, steady, self.anchors).sights
         unseen = set(names) - {sight.source for sight in sights}
-        doubts = [sight for sight in sights if not self._agrees(sight, steady, Movement())]
+        verdicts = [(sight, self._verdict(sight, steady)) for sight in sights]
+        doubts = [sight for sight, verdict in verdicts if not verdict.passed]
         given = {name: steady[name] for name in self.anchors if name in steady}
-        shaken = Probe(self._reference, wanted, edit=noise.Shaker(self.dtypes, epsilon))
         doubted = {sight.source: steady[sight.source] for sight in doubts}
         trials = noise.movements(lambda: shaken.run(case.feeds, given), doubted)
         while doubts and (moved := next(trials, None)) is not None:
-            doubts = [s for s in doubts if not self._agrees(s, steady, moved[s.source])]
-        return unseen | (self._downstream(sight.source for sight in doubts) & set(names))
+            doubts = [
+                s
+                for s in doubts
+                if not noise.explains(
+                    moved[s.source], self._typed(s), s.expected, self._bound(s, steady)
+                )
+            ]
+        wrong = unseen | (self._downstream(sight.source for sight in doubts) & set(names))
+        return wrong, max((verdict.relative_error for _, verdict in verdicts), default=0.0)
 
-    def _agrees(self, sight: Sight, whole: Values, moved: Movement) -> bool:
+    def _bound(self, sight: Sight, whole: Values) -> Tolerance:
+        """A share is held to the scale of the whole value."""
         tolerance = self._tolerance(sight.source)
-        if sight.selection and is_float(sight.expected.dtype):
-            floor, _ = tolerance.bounds(sight.expected.dtype, scale_of(whole[sight.source]))
-            tolerance = replace(tolerance, slack=floor)
-        return noise.explains(moved, _typed_as_reference(sight), sight.expected, tolerance)
+        if not sight.selection or not is_float(sight.expected.dtype):
+            return tolerance
+        slack, _ = tolerance.bounds(sight.expected.dtype, scale_of(whole[sight.source]))
+        return replace(tolerance, slack=slack)
+
+    def _verdict(self, sight: Sight, whole: Values) -> OutputResult:
+        return compare(sight.name, self._typed(sight), sight.expected, self._bound(sight, whole))
+
+    def _typed(self, sight: Sight) -> Any:
+        """The candidate's value. Inside the model it is free to use another width of float."""
+        if sight.source in self._link.outputs:
+            return self._link.converted(sight.actual, getattr(sight.expected, "dtype", None))
+        sides = sight.actual, sight.expected
+        rounded = all(isinstance(side, np.ndarray) and is_float(side.dtype) for side in sides)
+        return typed_like(*sides) if rounded else sight.actual
 
     def _downstream(self, names: Iterable[str]) -> set[str]:
         reached = set(names)
@@ -177,7 +231,7 @@ class Inquiry:
             key
             for key, (_, sight) in worst.items()
             if sight.source in failed
-            or (key in forced and not self._agrees(sight, self._expected, Movement()))
+            or (key in forced and not self._verdict(sight, self._expected).passed)
         ]
         if observation.failure:
             roots += [name for name in operands(observation.failure[0]) if name in worst]
@@ -200,7 +254,7 @@ class Inquiry:
         theirs = self._reference.values[sight.source].producer()
         scene = sight.scene
         ours = scene.open().values[sight.name].producer() if scene.open else None
-        result = compare(sight.name, _typed_as_reference(sight), sight.expected, Tolerance(atol=0))
+        result = compare(sight.name, self._typed(sight), sight.expected, Tolerance(atol=0))
         name, device, hint = sight.name, sight.scene.device, None
         if isinstance(self._candidate, PartitionSubject):
             if ours is None:  # What several devices made together is no one's alone.
@@ -247,7 +301,5 @@ def dtypes_of(values: Values) -> dict[str, np.dtype[Any]]:
     return {name: v.dtype for name, v in values.items() if isinstance(v, np.ndarray)}
 
 
-def _typed_as_reference(sight: Sight) -> Any:
-    sides = sight.actual, sight.expected
-    rounded = all(isinstance(side, np.ndarray) and is_float(side.dtype) for side in sides)
-    return typed_like(*sides) if rounded else sight.actual
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return value.shape if isinstance(value, np.ndarray) else None

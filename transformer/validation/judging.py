@@ -24,6 +24,7 @@ OPTIMIZED = "optimized and unoptimized runs agree"
 
 _FUSED_QUANTIZED = 1e-3
 """The epsilon that stands for integer kernels, which round biases and tables in their own ways."""
+_CHAOS = 1e-2
 _SMALL_CASE = 1 << 16
 """Elements of input up to which all of a model's values are expected to fit in memory at once."""
 
@@ -40,6 +41,8 @@ class Judge:
         self._quantizes = any(side.quantizes_activations for side in self._sides)
         self._inquiry: Inquiry | None = None
         self._dtypes: dict[str, np.dtype[np.generic]] | None = None
+        self._excused: float | None = None
+        self._refused: set[int] = set()
         self.failed_case: Case | None = None
         self.culprit: Sight | None = None
 
@@ -56,7 +59,9 @@ class Judge:
         with progress.task("Validating", len(cases) + 1) as advance:
             outcomes = []
             for case in cases:
-                outcomes.append((case, self._results(case, self._run(case, Level.PLAIN))))
+                if isinstance(actual := self._run(case, Level.PLAIN), RunFailed):
+                    self._refused.add(id(case))
+                outcomes.append((case, self._results(case, actual)))
                 advance(1)
             self.candidate.close()
             self._settle(outcomes)
@@ -122,6 +127,8 @@ class Judge:
         ]
         if failed:
             self._advise()
+        else:
+            self._explain_excuse()
 
     def _inquire(self, case: Case, *, exactly: bool = False) -> Inquiry | None:
         program = self.reference.program
@@ -135,29 +142,37 @@ class Judge:
         return self._inquiry
 
     def _unexplained(self, case: Case, names: list[str], each: dict[str, OutputResult]) -> set[str]:
-        if self._tolerance.is_explicit:
+        """Those of the outputs that differ for which rounding is no excuse."""
+        if self._tolerance.is_explicit or id(case) in self._refused:
             return set(names)
         inquiry = self._inquire(case)
-        if inquiry is not None and inquiry.anchors and self.candidate.is_on_view:
-            # A step that flips may change a size too, but it does not excuse a failure to run.
-            broken = {n for n in names if (each[n].problem or "").startswith("the candidate")}
-            rest = [name for name in names if name not in broken]
-            wrong = broken | (
-                inquiry.unexplained(case, rest, self._epsilon(rest)) if rest else set()
-            )
-            note = (
-                "A last bit can flip a whole step in this model, so it was judged piece by piece, "
-                "each piece fed the reference's values."
-            )
+        inquiry = inquiry if self.candidate.is_on_view else None
+        epsilon = self._epsilon(names)
+        if inquiry and inquiry.anchors:
+            wrong, error = inquiry.unexplained(case, names, epsilon)
         else:
             wrong = {name for name in names if each[name].max_abs_error is None}
             if rest := [name for name in names if name not in wrong]:
-                actual = self._run(case, Level.PLAIN)
-                wrong |= self._beyond_noise(case, actual, rest, self._epsilon(rest))
-            note = "The error is no more than the model's own sensitivity to rounding explains."
-        if len(wrong) < len(names) and note not in self.report.notes:
-            self.report.notes.append(note)
+                wrong |= self._beyond_noise(case, self._run(case, Level.PLAIN), rest, epsilon)
+            error = max(each[name].relative_error for name in names)
+        # A piece that rounding alone moves this far would hide a fault: cut it finer.
+        chaotic = not wrong and error > max(_CHAOS, 50 * epsilon)
+        if inquiry and chaotic and inquiry.anchor_everything():
+            wrong, error = inquiry.unexplained(case, names, epsilon)
+        if len(wrong) < len(names):
+            self._excused = max(self._excused or 0.0, error)
         return wrong
+
+    def _explain_excuse(self) -> None:
+        if self._excused is None:
+            return
+        if self._inquiry and self._inquiry.anchors:
+            self.report.notes.append(
+                "This model amplifies rounding, so it was judged piece by piece, each fed the "
+                f"reference's values. No piece is off by over {self._excused:.1e} of its scale."
+            )
+        else:
+            self.report.notes.append("The model's measured sensitivity to rounding explains that.")
 
     def _beyond_noise(
         self, case: Case, actual: Values | RunFailed, names: list[str], epsilon: float

@@ -38,17 +38,18 @@ class Link:
         named = {self.inputs.get(name, name): value for name, value in feeds.items()}
         if self._candidate.program is None:  # Only a session has defaults to override.
             named = {name: value for name, value in named.items() if name in ports}
-        return {name: self._converted(value, ports.get(name)) for name, value in named.items()}
+        return {name: self.converted(value, ports.get(name)) for name, value in named.items()}
 
     def results(self, results: Values, expected: Values) -> Values:
         """The candidate's outputs, as the reference names and types them."""
         return {
-            name: self._converted(results[ours], getattr(expected[name], "dtype", None))
+            name: self.converted(results[ours], getattr(expected[name], "dtype", None))
             for name, ours in self.outputs.items()
             if name in expected and ours in results
         }
 
-    def _converted(self, value: Any, dtype: np.dtype[Any] | None) -> Any:
+    def converted(self, value: Any, dtype: np.dtype[Any] | None) -> Any:
+        """A value in the other side's type, where the two types may stand for each other."""
         if not isinstance(value, np.ndarray) or dtype is None or value.dtype == dtype:
             return value
         if is_float(dtype) and is_float(value.dtype) and "c" not in (dtype.kind, value.dtype.kind):

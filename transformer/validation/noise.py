@@ -21,6 +21,7 @@ from shardwright.validation.comparing import (
     tensors_in,
     widened,
 )
+from shardwright.validation.excerpts import GIVEN
 from shardwright.validation.sessions import RunFailed, Values
 
 MARGIN = 4
@@ -128,7 +129,9 @@ class Shaker:
             is_norm = "Norm" in node.op_type
             is_sum = is_norm or node.op_type in _SUMS or bool(node.domain)
             # Where terms cancel, a sum's error follows the size of the terms and not its own.
-            if (is_norm or node.op_type in _SUMS) and (dtype := self._dtypes.get(node.input[0])):
+            if (is_norm or node.op_type in _SUMS) and (
+                dtype := self._dtypes.get(node.input[0].removesuffix(GIVEN))
+            ):
                 steady, node.input[0] = node.input[0], self._fresh()
                 nodes += self._shake(steady, node.input[0], dtype, is_sum)
             nodes.append(node)

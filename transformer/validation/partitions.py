@@ -180,7 +180,7 @@ class PartitionSubject(Subject):
             reopen = partial(self._program, device, path)
             scene = Scene(reopen, known | given, known.keys(), device)
             observation.sights += [
-                Sight(name, source, known[name], share, scene, selection)
+                Sight(name, source, _uncarried(known[name], share), share, scene, selection)
                 for name, (source, share, selection) in shares.items()
                 if name in known
             ]
@@ -230,6 +230,11 @@ def _share(whole: np.ndarray[Any, Any], selection: Selection) -> np.ndarray[Any,
     for axis, positions in enumerate(selection):
         whole = whole if positions is None else whole.take(positions, axis)
     return whole
+
+
+def _uncarried(value: Any, like: np.ndarray[Any, Any]) -> Any:
+    """Types that NumPy lacks pass between segments as float32."""
+    return typed_like(value, like) if like.dtype.isbuiltin == 2 else value
 
 
 def _specs(segment: ir.Model) -> dict[str, str]:
