@@ -150,12 +150,24 @@ def with_every_output(model):
     return model
 
 
-def _of_any_size(model):
+def _resized(model, feeds):
+    """A copy whose inputs have the sizes of these feeds, or any size."""
     model = _copy(model)
     for value in (*model.graph.input, *model.graph.output):
-        for dim in value.type.tensor_type.shape.dim:
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
             dim.Clear()
+            if value.name in feeds:
+                dim.dim_value = feeds[value.name].shape[axis]
     return model
+
+
+def _runner(model):
+    """Runs a model on inputs of other sizes than it declares."""
+    try:
+        running = session(_resized(model, {}))
+    except Exception:  # onnxruntime spells some ops out, and only at fixed sizes.
+        return lambda feeds: session(_resized(model, feeds)).run(None, feeds)
+    return lambda feeds: running.run(None, feeds)
 
 
 def _joins_to(pieces, whole):
@@ -185,13 +197,13 @@ def is_independent(case, name, axis):
     for other, along in case.dimensions():
         if other != name and case.feeds[other].shape[along] == size:
             others[other].append(along)
-    running = session(_of_any_size(case.model))
+    run = _runner(case.model)
     for choice in itertools.islice(itertools.product(*others.values()), 256):
         cuts = {name: axis} | {n: a for n, a in zip(others, choice, strict=True) if a is not None}
         halves = {n: np.array_split(case.feeds[n], 2, along) for n, along in cuts.items()}
         try:
             runs = [
-                running.run(None, case.feeds | {n: halves[n][i].copy() for n in cuts})
+                run(case.feeds | {n: halves[n][i].copy() for n in cuts})
                 for i in (0, 1)
             ]
         except Exception:

@@ -86,8 +86,9 @@ def test_blocks_move_within_a_share(spec, mode):
 def test_recurrent_layers_split_by_batch_and_direction(op, gates, shard):
     activations = ['"Sigmoid"', *['"Tanh"'] * 2][: max(gates - 1, 1)]
     listed = ", ".join([*activations, '"Softsign"', *activations[1:]])
-    text = f"""(float[4,N,3] x, float[2,N,5] h) => (y, last) {{ y, last =
-        {op}<hidden_size=5, direction="bidirectional", activations=[{listed}]>(x, w, r, b, , h) }}"""
+    text = f"""(float[4,N,3] x, float[2,N,5] h) => (y, last) {{
+        y, last = {op}<hidden_size=5, direction="bidirectional",
+                       activations=[{listed}]>(x, w, r, b, , h) }}"""
     weights = {"w": (2, 5 * gates, 3), "r": (2, 5 * gates, 5), "b": (2, 10 * gates)}
     for parts in split_both_ways(text, shard, 3, [1, 4], **weights):
         assert kinds(parts) == []

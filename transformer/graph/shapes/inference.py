@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from shardwright.graph.nodes import NotConstant, bodies, setting, stamp_versions
-from shardwright.graph.shapes import library, windows  # noqa: F401  (windows registers its sizes)
+from shardwright.graph.shapes import contrib, library, windows  # noqa: F401 (registers sizes)
 from shardwright.graph.shapes.arithmetic import infer_contents
 from shardwright.graph.shapes.library import Inferred
+from shardwright.graph.shapes.remembering import call_key, node_key, recall, remember
 from shardwright.graph.shapes.sizes import SIZE_RULES
 from shardwright.graph.values import CONTENTS, DECLARED, Dim, Dims, contents, dims, shape_of, stored
 from shardwright.sharding import sizes as sz
 from shardwright.sharding.sizes import Size
 
-Functions = Mapping[ir.OperatorIdentifier, ir.Function]
+
+@dataclass
+class _Functions:
+    """A model's functions, and the results of the calls so far."""
+
+    bodies: Mapping[ir.OperatorIdentifier, ir.Function]
+    calls: dict[Hashable, list[Inferred]] = field(default_factory=dict)
+    entered: set[ir.OperatorIdentifier] = field(default_factory=set)
+
 
 DECLARED_DOMAINS: set[str] = set()
 """Domains whose nodes come with exact types and shapes, which inference leaves as they are."""
@@ -37,7 +47,7 @@ def infer_shapes(model: ir.Model) -> None:
         if value.shape is not None:
             value.shape = ir.Shape([_input_dim(value, i, d) for i, d in enumerate(value.shape)])
     declared = [value.shape for value in graph.outputs]
-    _infer_graph(graph, model.functions)
+    _infer_graph(graph, _Functions(model.functions))
     for value, shape in zip(graph.outputs, declared, strict=True):
         if shape is None or value.producer() is None:
             continue
@@ -62,20 +72,30 @@ def _labelled(
     return inferred
 
 
-def _infer_graph(graph: ir.Graph, functions: Functions) -> None:
+def _infer_graph(graph: ir.Graph, functions: _Functions) -> None:
     for value in graph.initializers.values():
         if (tensor := stored(value)) is not None:
             value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     for node in graph:
-        infer_node(node, functions)
+        _infer_node(node, functions)
 
 
-def infer_node(node: ir.Node, functions: Functions | None = None) -> None:
+def infer_node(
+    node: ir.Node, functions: Mapping[ir.OperatorIdentifier, ir.Function] | None = None
+) -> None:
     """Infer one node's results from its operands. What cannot be inferred becomes unknown."""
+    _infer_node(node, _Functions(functions or {}))
+
+
+def _infer_node(node: ir.Node, functions: _Functions) -> None:
     if node.domain in DECLARED_DOMAINS:
         return
+    is_call = bool(functions.bodies) and node.op_identifier() in functions.bodies
+    key = None if is_call else node_key(node)
+    if recall(key, node):
+        return
     try:
-        results = _results(node, functions or {})
+        results = _call(node, functions) if is_call else _results(node, functions)
     except (NotConstant, IndexError, ValueError, TypeError):
         results = []  # an invalid node among them: onnxruntime will say what is wrong with it
     for index, value in enumerate(node.outputs):
@@ -83,6 +103,8 @@ def infer_node(node: ir.Node, functions: Functions | None = None) -> None:
         _assign(value, kind, sizes)
     if node.inputs and node.outputs and (elements := infer_contents(node)) is not None:
         node.outputs[0].meta[CONTENTS] = elements
+    if key is not None:
+        remember(key, node, results)
 
 
 def _assign(value: ir.Value, kind: ir.TypeProtocol | None, sizes: Dims | None) -> None:
@@ -100,11 +122,9 @@ def _bounded(size: Size) -> Size:
     return size if len(str(size)) <= _LONGEST_SIZE else sz.unknown()
 
 
-def _results(node: ir.Node, functions: Functions) -> Sequence[Inferred]:
+def _results(node: ir.Node, functions: _Functions) -> Sequence[Inferred]:
     if node.op_type == "Constant" and (tensor := stored(node.outputs[0])) is not None:
         return [(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))]
-    if functions and (function := functions.get(node.op_identifier())) is not None:
-        return _call(node, function, functions)
     if not node.domain and node.op_type in _CONTROL_FLOW:
         return _CONTROL_FLOW[node.op_type](node, functions)
     if inner := bodies(node):
@@ -115,7 +135,7 @@ def _results(node: ir.Node, functions: Functions) -> Sequence[Inferred]:
         return []
     if (rule := SIZE_RULES.get((node.domain, node.op_type))) is None:
         return library.infer(node)
-    kinds = [kind for kind, _ in library.infer(node, types_only=True)]
+    kinds = contrib.result_types(node) or [k for k, _ in library.infer(node, types_only=True)]
     try:
         shapes = [*rule(node), *[None] * len(kinds)]
     except NotConstant:
@@ -133,7 +153,28 @@ def _common(a: Dims | None, b: Dims | None) -> Dims | None:
     return tuple(x if x == y else sz.unknown() for x, y in zip(a, b, strict=True))
 
 
-def _call(node: ir.Node, function: ir.Function, functions: Functions) -> list[Inferred]:
+def _call(node: ir.Node, functions: _Functions) -> list[Inferred]:
+    name, key = node.op_identifier(), call_key(node)
+    if name in functions.entered:
+        return []
+    if key in functions.calls:  # Sizes that the data decides are this call's own.
+        given = {size for value in node.inputs for size in dims(value) or ()}
+        return [
+            (
+                kind,
+                sizes and tuple(s if s in given or sz.is_known(s) else sz.unknown() for s in sizes),
+            )
+            for kind, sizes in functions.calls[key]
+        ]
+    functions.entered.add(name)
+    try:
+        functions.calls[key] = _enter(node, functions.bodies[name], functions)
+    finally:
+        functions.entered.remove(name)
+    return functions.calls[key]
+
+
+def _enter(node: ir.Node, function: ir.Function, functions: _Functions) -> list[Inferred]:
     body = function.graph.clone()
     given = {**function.attributes, **node.attributes}
     for inner in body.all_nodes():
@@ -151,11 +192,11 @@ def _call(node: ir.Node, function: ir.Function, functions: Functions) -> list[In
         _assign(formal, *_of(operand))
         if (known := contents(operand)) is not None:
             formal.meta[CONTENTS] = known
-    _infer_graph(body, {key: f for key, f in functions.items() if f is not function})
+    _infer_graph(body, functions)
     return [_of(value) for value in body.outputs]
 
 
-def _if(node: ir.Node, functions: Functions) -> list[Inferred]:
+def _if(node: ir.Node, functions: _Functions) -> list[Inferred]:
     first, second = bodies(node)
     _infer_graph(first, functions)
     _infer_graph(second, functions)
@@ -164,7 +205,7 @@ def _if(node: ir.Node, functions: Functions) -> list[Inferred]:
 
 
 def _carry(
-    body: ir.Graph, initial: Sequence[ir.Value | None], skip: tuple[int, int], functions: Functions
+    body: ir.Graph, initial: Sequence[ir.Value | None], skip: tuple[int, int], functions: _Functions
 ) -> list[Inferred]:
     """Infer a body, forgetting each size of a carried value that an iteration changes."""
     formals, carried = body.inputs[skip[0] :], [_of(value) for value in initial]
@@ -201,7 +242,7 @@ def _stacked(value: ir.Value, count: Size, along: int) -> Inferred:
     return value.type, tuple(outer)
 
 
-def _loop(node: ir.Node, functions: Functions) -> list[Inferred]:
+def _loop(node: ir.Node, functions: _Functions) -> list[Inferred]:
     (body,) = bodies(node)
     for formal, dtype in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL), strict=False):
         # onnxruntime passes these two as scalars unless the body declares a vector.
@@ -211,7 +252,7 @@ def _loop(node: ir.Node, functions: Functions) -> list[Inferred]:
     return carried + [_stacked(value, trips, 0) for value in body.outputs[1 + len(carried) :]]
 
 
-def _scan(node: ir.Node, functions: Functions) -> list[Inferred]:
+def _scan(node: ir.Node, functions: _Functions) -> list[Inferred]:
     (body,) = bodies(node)
     scanned = setting(node, "num_scan_inputs")
     states = len(node.inputs) - scanned
