@@ -19,6 +19,9 @@ from shardwright.sharding.layout import Layout, StaticRange, layout_of, tabulate
 from shardwright.sharding.mesh import Place
 from shardwright.sharding.sizes import Size
 
+BLOCKS = "blocks"
+"""The factor that counts the blocks."""
+
 _ZERO_POINTS = 3
 
 
@@ -47,10 +50,10 @@ class Ragged(Derived, frozen=True):
 
 
 def in_blocks(length: Size, block: int, inner: Label = "inner") -> Entry:
-    """A dimension as the factor `blocks` times `inner`, which the rule must keep whole."""
+    """A dimension as `BLOCKS` times `inner`, which the rule must keep whole."""
     if isinstance(length, int) and length % block:
-        return Ragged("blocks", block, length)
-    return "blocks", inner
+        return Ragged(BLOCKS, block, length)
+    return BLOCKS, inner
 
 
 def _packs_zero_points(node: ir.Node) -> bool:
@@ -65,15 +68,15 @@ def _keeps_its_blocks(node: ir.Node) -> bool:
 def _with_own_zero_points(local: Local) -> list[ir.Value | None]:
     """The operands, with the zero points of this device's blocks packed from the first bit on."""
     node, inputs, place = local.node, list(local.inputs), local.device.place
-    if not (local.layout("blocks") and _packs_zero_points(node)):
+    if not (local.layout(BLOCKS) and _packs_zero_points(node)):
         return inputs
     source = stored(node.inputs[_ZERO_POINTS])
     assert source is not None
     pairs = zip(local.operands[_ZERO_POINTS].dims, source.shape.numpy(), strict=True)
     rows = [layout.indices(size, place) for layout, size in pairs]
-    count, blocks = per_byte(node, node.inputs[_ZERO_POINTS]), local.rule.size("blocks")
+    count, blocks = per_byte(node, node.inputs[_ZERO_POINTS]), local.rule.size(BLOCKS)
     assert isinstance(blocks, int)
-    own, bits = local.layout("blocks").indices(blocks, place), 8 // count
+    own, bits = local.layout(BLOCKS).indices(blocks, place), 8 // count
     before, after = -(-blocks // count), -(-len(own) // count)
     *outer, last = map(len, rows)
     shape = ir.Shape([*outer, last // before * after])
@@ -103,21 +106,21 @@ def packed_product(node: ir.Node) -> FactorRule | None:
         flat = len(dims(operand(node, index)) or ()) == 1
         return [("n", per_row)] if flat else ["n", per_row]
 
-    zero_points = table(_ZERO_POINTS, "bytes" if packed else "blocks")
-    operands: list[list[Entry] | None] = [[*rows, in_blocks(length, block)], ["n", "blocks", None]]
-    operands += [table(2, "blocks"), zero_points, None, ["n"]]
+    zero_points = table(_ZERO_POINTS, "bytes" if packed else BLOCKS)
+    operands: list[list[Entry] | None] = [[*rows, in_blocks(length, block)], ["n", BLOCKS, None]]
+    operands += [table(2, BLOCKS), zero_points, None, ["n"]]
     regrouped = operand(node, 4) is not None
     return signature(
         node,
         operands,
         [[*rows, "n"]],
         sizes={
-            "blocks": blocks,
+            BLOCKS: blocks,
             "inner": block,
             "bytes": -(-blocks // per_byte(node, operand(node, _ZERO_POINTS))),
         },
-        whole=["inner", "bytes", *(["blocks"] if regrouped or _keeps_its_blocks(node) else [])],
-        reduced=["blocks"],
+        whole=["inner", "bytes", *([BLOCKS] if regrouped or _keeps_its_blocks(node) else [])],
+        reduced=[BLOCKS],
     )
 
 
@@ -135,7 +138,7 @@ def packed_lookup(node: ir.Node) -> FactorRule | None:
     block = setting(node, "block_size", 128)
     if along == across:
         return None
-    scales: list[Entry] = ["blocks" if i == across else i for i in range(len(shape))]
+    scales: list[Entry] = [BLOCKS if i == across else i for i in range(len(shape))]
     data, zero_points, result = scales.copy(), scales.copy(), scales.copy()
     # A block size of 0 means one block for the whole dimension.
     data[across] = in_blocks(shape[across], block // count, "elements") if block else None
@@ -149,7 +152,7 @@ def packed_lookup(node: ir.Node) -> FactorRule | None:
         [data, indices, scales, zero_points],
         [result],
         sizes={"inner": block, "elements": block // count},
-        whole=["inner", "elements", *(["blocks"] if _keeps_its_blocks(node) else [])],
+        whole=["inner", "elements", *([BLOCKS] if _keeps_its_blocks(node) else [])],
         reduced=[along],
         contiguous=[along],
     )
@@ -176,7 +179,7 @@ def linear_quantization(node: ir.Node) -> FactorRule | None:
         per_axis: list[Entry] | None = None if sz.product(scale) == 1 else [data[axis(node, 1)]]
         return signature(node, [data, per_axis, per_axis], [data])
     along, scales = axis(node, 1), data.copy()
-    data[along], scales[along] = in_blocks(shape[along], block), "blocks"
+    data[along], scales[along] = in_blocks(shape[along], block), BLOCKS
     return signature(node, [data, scales, scales], [data], sizes={"inner": block}, whole=["inner"])
 
 
