@@ -6,6 +6,7 @@ with a copy of its KV head, and never a share that straddles groups.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from shardwright.sharding import sizes as sz
 from shardwright.sharding.coverage import axes_of
 from shardwright.sharding.layout import WHOLE
 from shardwright.sharding.mesh import places
+from shardwright.sharding.sizes import Size
 
 Axes = Sequence[Entry] | None
 
@@ -135,6 +137,38 @@ def attend_with_own_heads(local: Local) -> Sequence[ir.Value]:
     counts = {"num_heads": query, "q_num_heads": query, "kv_num_heads": kv}
     changed: dict[str, Any] = {**counts, "qkv_hidden_sizes": [key, key, value]}
     return local.copy(**{name: changed[name] for name in changed if name in local.node.attributes})
+
+
+_HEAD_COUNTS = ("q_num_heads", "kv_num_heads", "v_num_heads")
+
+
+@factors("LinearAttention")
+@factors("LinearAttention", domain=MICROSOFT)
+def linear_attention(node: ir.Node) -> FactorRule | None:
+    """It splits into `sets` of heads that share no key, value or state."""
+    query, key = (ranked(value)[-1] for value in node.inputs[:2])
+    counts = [setting(node, name, 0) for name in _HEAD_COUNTS]
+    if not isinstance(query, int) or not isinstance(key, int) or setting(node, "state_window", 0):
+        return None
+    sizes: dict[Label, Size] = {"sets": math.gcd(*counts, key * counts[0] // query)}
+
+    def by_set(value: ir.Value | None, along: int) -> Axes:
+        if (shape := dims(value)) is None:
+            return None
+        sizes[rest := len(sizes)] = shape[along] // sizes["sets"]
+        return ["batch", *(("sets", rest) if i == along else None for i in range(1, len(shape)))]
+
+    operands = [by_set(value, 1 if i == 3 else 2) for i, value in enumerate(node.inputs)]
+    results = [by_set(value, 1 if i == 1 else 2) for i, value in enumerate(node.outputs)]
+    return signature(node, operands, results, sizes=sizes, whole=range(len(sizes)))
+
+
+@local_form("LinearAttention")
+@local_form("LinearAttention", domain=MICROSOFT)
+def recur_with_own_heads(local: Local) -> Sequence[ir.Value]:
+    own, sets = local.length("sets"), local.rule.size("sets")
+    given = (name for name in _HEAD_COUNTS if name in local.node.attributes)
+    return local.copy(**{name: setting(local.node, name) // sets * own for name in given})
 
 
 def _rotary_rule(node: ir.Node, heads: int, tables: Sequence[Axes], ordered: bool) -> FactorRule:

@@ -14,6 +14,7 @@ from shardwright.ops.elementwise import broadcasting, same_shape
 from shardwright.ops.factors import Entry, FactorRule, Label, labels_of, signature
 from shardwright.ops.local import Local
 from shardwright.ops.registry import factors, local_form
+from shardwright.ops.windows import convolution_factors, framed
 
 
 def _parameter(node: ir.Node, index: int, matrix: Sequence[Label]) -> list[Entry]:
@@ -64,6 +65,30 @@ def scaled_product(node: ir.Node) -> FactorRule:
 @local_form("MatMulIntegerToFloat", domain=MICROSOFT)
 def scaled_product_adding_its_bias_once(local: Local) -> Sequence[ir.Value]:
     return local.copy(local.inputs if local.leads else local.inputs[:6])
+
+
+def _per_filter(node: ir.Node, index: int, weight: Sequence[Entry]) -> Sequence[Entry]:
+    return weight[: len(dims(operand(node, index)) or ())]
+
+
+@factors("ConvInteger")
+def integer_convolution(node: ir.Node) -> FactorRule:
+    x, w, y, sizes = convolution_factors(node, node.inputs[1])
+    return signature(node, [x, w, None, _per_filter(node, 3, w)], [y], sizes=sizes, reduced=["in"])
+
+
+@factors("QLinearConv")
+def requantized_convolution(node: ir.Node) -> FactorRule:
+    x, w, y, sizes = convolution_factors(node, node.inputs[3])
+    scale, zero_point, bias = (_per_filter(node, index, w) for index in (4, 5, 8))
+    operands = [x, None, None, w, scale, zero_point, None, None, bias]
+    return signature(node, operands, [y], sizes=sizes, whole=["in"])
+
+
+@local_form("ConvInteger", "QLinearConv")
+def convolve_padded_with_the_zero_point(local: Local) -> Sequence[ir.Value]:
+    x, attributes = framed(local, 0 if operand(local.node, 2) is None else local.input(2))
+    return local.copy([x, *local.inputs[1:]], group=local.length("group"), **attributes)
 
 
 @factors("DynamicQuantizeLinear")

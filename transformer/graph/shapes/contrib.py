@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from shardwright.graph.nodes import NotConstant, operand, setting
-from shardwright.graph.shapes import library
 from shardwright.graph.shapes.sizes import broadcast_shapes, needed, result_sizes
+from shardwright.graph.shapes.windows import slidings
 from shardwright.graph.values import Dims, contents, shape_of
 from shardwright.sharding import sizes as sz
 from shardwright.sharding.sizes import Size
@@ -76,10 +76,14 @@ def _pooled(node: ir.Node) -> list[Dims]:
     channels = rest.pop(-1 if last else 0)
     like = ir.val("x", _FLOAT, shape_of([batch, channels, *rest]))
     window = [a for name, a in node.attributes.items() if name != "channels_last"]
-    ((_, sizes),) = library.infer(ir.Node("", "AveragePool", [like], window, version=11))
-    if sizes is None or setting(node, "ceil_mode", 0):
-        raise NotConstant
-    return [(batch, *sizes[2:], channels) if last else sizes]
+    space = [path.count for path in slidings(ir.Node("", "AveragePool", [like], window))]
+    return [(batch, *space, channels) if last else (batch, channels, *space)]
+
+
+@result_sizes("FusedConv", domain=MICROSOFT)
+def _convolved(node: ir.Node) -> list[Dims]:
+    batch, filters = (needed(value)[0] for value in node.inputs[:2])
+    return [(batch, filters, *(path.count for path in slidings(node)))]
 
 
 @result_sizes("SimplifiedLayerNormalization")
@@ -230,6 +234,17 @@ def _group_query_attention(node: ir.Node) -> list[Dims]:
     packs = past is not None and setting(node, "kv_cache_bit_width", 8) == 4
     caches = [(*c[:2], length, needed(past)[3] if packs else c[3]) for c in (keys, values)]
     return [output, *caches, scores]
+
+
+@result_sizes("LinearAttention")
+@result_sizes("LinearAttention", domain=MICROSOFT)
+def _linear_attention(node: ir.Node) -> list[Dims | None]:
+    batch, length, query = needed(node.inputs[0])
+    queries, states = setting(node, "q_num_heads"), setting(node, "kv_num_heads")
+    states = setting(node, "v_num_heads", 0) or states
+    state = (states, query // queries, needed(node.inputs[2])[2] // states)
+    present = None if setting(node, "state_window", 0) else (batch, *state)
+    return [(batch, length, max(queries, states) * state[2]), present, (batch, length, *state)]
 
 
 @result_sizes("Attention", "QAttention", domain=MICROSOFT)
