@@ -1,16 +1,21 @@
-"""Outputs that appear whole or not at all."""
+"""Outputs that appear whole or not at all, and never in the place of an input."""
 
+import fcntl
+import glob
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardwright.errors import ShardwrightError
 
 PathLike = str | os.PathLike[str]
 MANIFEST = "manifest.json"
+
+_OURS = re.compile(r"manifest\.json|device_\d+(/(segment_\d+\.onnx|weights\.bin))?|.*\.DS_Store")
 
 
 def check_output(path: PathLike, *, force: bool) -> None:
@@ -23,6 +28,8 @@ def check_output(path: PathLike, *, force: bool) -> None:
             f"{path} is a folder that holds something other than a partition, and is never "
             "replaced. Choose another output path."
         )
+    if path.exists() and not (path.is_dir() or path.is_file()):
+        raise ShardwrightError(f"{path} is not a regular file. Choose another output path.")
     if not force:
         raise ShardwrightError(
             f"{path} already exists. Choose another output path, or replace it with --force."
@@ -30,12 +37,19 @@ def check_output(path: PathLike, *, force: bool) -> None:
 
 
 def _is_partition(folder: Path) -> bool:
-    others = [entry for entry in folder.iterdir() if entry.name != MANIFEST]
-    return (
-        (folder / MANIFEST).is_file()
-        and bool(others)
-        and all(e.is_dir() and e.name.removeprefix("device_").isdigit() for e in others)
-    )
+    if not (folder / MANIFEST).is_file() or not any(folder.glob("device_*")):
+        return False
+    return all(_OURS.fullmatch(p.relative_to(folder).as_posix()) for p in folder.rglob("*"))
+
+
+def check_apart(output: PathLike, inputs: Iterable[PathLike | None]) -> None:
+    """Refuse an output that is an input under any name, or holds one, or is part of one."""
+    target = Path(output).resolve()
+    for source in (Path(path).resolve() for path in inputs if path is not None):
+        if source.is_relative_to(target) or (target.exists() and target.is_relative_to(source)):
+            raise ShardwrightError(
+                f"writing {output} would replace the input {source}. Choose another output path."
+            )
 
 
 @contextmanager
@@ -43,36 +57,56 @@ def staged(path: PathLike, *, force: bool = True) -> Iterator[Path]:
     """Yield a draft path for a file or folder, and move it to `path` if the block succeeds.
 
     The draft has the final name, in a hidden folder beside `path`. Files written next to it (a
-    model's data) are moved too, before it.
+    model's data) are moved too.
     """
-    check_output(path, force=force)
     target = Path(os.path.abspath(path))  # noqa: PTH100  # a link is replaced, not followed
     try:
+        check_output(path, force=force)
         target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".shardwright-", dir=target.parent))
-        try:
+        with _scratch(target) as scratch:
             draft = scratch / "new" / target.name
             draft.parent.mkdir()
             yield draft
+            if draft.is_file() and target.is_dir():
+                raise ShardwrightError(f"{path} is a folder. Give the path of a file.")
             companions = sorted(set(draft.parent.iterdir()) - {draft})
-            for companion in companions:
-                check_output(target.with_name(companion.name), force=force)
-            for companion in companions:
-                companion.replace(target.with_name(companion.name))
-            _swap(draft, target, scratch / "old")
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            for new in (*companions, draft):
+                check_output(target.with_name(new.name), force=force)
+            if companions or draft.is_dir():
+                # No moment may show the old model beside the new data.
+                (scratch / "old").mkdir()
+                for old in (target, *(target.with_name(new.name) for new in companions)):
+                    with suppress(FileNotFoundError):
+                        old.rename(scratch / "old" / old.name)
+            for new in (*companions, draft):
+                new.replace(target.with_name(new.name))
     except OSError as error:
         raise ShardwrightError(f"cannot write {path}: {error.strerror or error}.") from error
 
 
-def _swap(draft: Path, target: Path, aside: Path) -> None:
-    if not os.path.lexists(target) or not (draft.is_dir() or target.is_dir()):
-        draft.replace(target)
-        return
+@contextmanager
+def _scratch(target: Path) -> Iterator[Path]:
+    """A locked folder for one write. One that nobody holds was left by a killed process."""
+    prefix = f".{target.name[:40]}.shardwright-"
+    for left in target.parent.glob(f"{glob.escape(prefix)}*/lock"):
+        with suppress(OSError), left.open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _clear(left.parent, target)
+    scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
     try:
-        target.rename(aside)
-        draft.rename(target)
+        with (scratch / "unlocked").open("w") as lock:
+            with suppress(OSError):  # Where there are no locks, nothing clears another's folder.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                (scratch / "unlocked").rename(scratch / "lock")
+            yield scratch
     finally:
-        if not os.path.lexists(target):
-            aside.rename(target)
+        _clear(scratch, target)
+
+
+def _clear(scratch: Path, target: Path) -> None:
+    """Remove a scratch folder. If its swap did not finish, first put back what it moved aside."""
+    aside = sorted(scratch.glob("old/*"), reverse=True)
+    if aside and not os.path.lexists(target.with_name(aside[-1].name)):
+        for old in aside:
+            old.replace(target.with_name(old.name))
+    shutil.rmtree(scratch, ignore_errors=True)

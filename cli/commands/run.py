@@ -1,5 +1,6 @@
 """`shardwright run`."""
 
+import glob
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import typer
 from shardwright.cli import terminal
 from shardwright.cli.app import Force, Json, ModelOrFolder, app
 from shardwright.errors import ShardwrightError
-from shardwright.files import check_output, staged
+from shardwright.files import check_apart, check_output, staged
 from shardwright.runtime.launcher import launched_rank
 
 
@@ -32,8 +33,12 @@ def command(
     from shardwright.api.running import run
     from shardwright.arrays import write_arrays
 
-    if output is not None and launched_rank() is None:  # A rank may not leave the others waiting.
+    def check_destination(output: Path) -> None:
+        check_apart(output, [path, inputs, *path.parent.glob(f"{glob.escape(path.name)}?data")])
         check_output(output, force=force)
+
+    if output is not None and launched_rank() is None:  # A rank may not leave the others waiting.
+        check_destination(output)
     try:
         outputs = run(path, inputs, threads=threads, providers=provider)
     except ShardwrightError as error:
@@ -43,6 +48,7 @@ def command(
     if outputs is None:
         return
     if output is not None:
+        check_destination(output)
         with staged(output, force=force) as draft:
             write_arrays(draft, outputs)
     described = [

@@ -56,6 +56,7 @@ def test_weights_read_only_in_bodies_are_kept(tmp_path, options):
 
 
 @pytest.mark.parametrize("options", [*CHANGES, ["--ir-version", 7], ["--float16"]])
+@pytest.mark.parametrize("suffix", [".onnx", ".onnxtxt"])
 def test_nested_functions_with_references_are_kept_or_inlined(tmp_path, options, suffix):
     header = '<domain: "local", opset_import: ["": 17, "local": 1]>'
     functions = f"""

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Unpack
 
 from shardwright.api.models import ModelLike
 from shardwright.api.planning import SplitOptions, choose_plan
 from shardwright.api.preparing import Prepared, prepare
-from shardwright.errors import ShardwrightError
-from shardwright.files import PathLike, staged
+from shardwright.files import PathLike, check_apart, staged
 from shardwright.formats.onnx_reader import SOURCE_FILES, require_weights
 from shardwright.formats.plans import Plan
+from shardwright.formats.versions import require_runnable
 from shardwright.graph.liveness import needed_nodes
 from shardwright.graph.nodes import all_values
 from shardwright.graph.values import final_sharding
@@ -44,19 +43,13 @@ class Partition:
 
     def save(self, path: PathLike, *, force: bool = True) -> None:
         """Write the folder, whole or not at all. Only another partition is ever replaced."""
-        require_weights(self._source)
         self.check_destination(path)
         with staged(path, force=force) as draft:
             write_folder(self._folder, draft)
 
     def check_destination(self, path: PathLike) -> None:
         """Refuse a path whose replacement would take the source model with it."""
-        target = Path(path).resolve()
-        for file in self._source.graph.meta.get(SOURCE_FILES, ()):
-            if file.is_relative_to(target):
-                raise ShardwrightError(
-                    f"{path} holds the source model. Choose another output path."
-                )
+        check_apart(path, self._source.graph.meta.get(SOURCE_FILES, ()))
 
 
 def propagated(model: ModelLike, options: SplitOptions) -> tuple[Prepared, Plan]:
@@ -71,6 +64,8 @@ def propagated(model: ModelLike, options: SplitOptions) -> tuple[Prepared, Plan]
 def partition(model: ModelLike, **options: Unpack[SplitOptions]) -> Partition:
     """Split a model: over `devices`, by `mesh` and `shard`, by a `plan`, or as it is annotated."""
     prepared, plan = propagated(model, options)
+    require_weights(prepared.model)
+    require_runnable(prepared.model)
     nodes = list(prepared.rules)
     values = (value for each in prepared.model.graphs() for value in all_values(each))
     if any(any(final_sharding(value).dims) for value in values):

@@ -60,8 +60,11 @@ def _run_file(path: Path, inputs: Inputs, engine: Engine) -> dict[str, Any] | No
     except ShardwrightError:
         from shardwright.api.models import load
         from shardwright.formats.onnx_reader import require_weights
+        from shardwright.formats.versions import require_runnable
 
-        require_weights(load(path))  # These know the common causes, and say what to do.
+        # These know the common causes, and say what to do.
+        require_weights(model := load(path))
+        require_runnable(model)
         raise
     required, optional, results = (
         [Argument(port.name, port.type, port.shape or None) for port in ports]

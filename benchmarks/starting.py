@@ -1,0 +1,49 @@
+"""How long it takes to start: the command line, and a partition up to its first answer."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import shardwright as sw
+from benchmarks.harness import MPIEXEC, SHARDWRIGHT, command, python, race
+from models import real, tiny
+
+ANSWER = """
+import sys, numpy as np
+{opening}
+session.run(None, dict(np.load(sys.argv[2])))
+"""
+OURS = ANSWER.format(opening="import shardwright as sw; session = sw.Session(sys.argv[1])")
+STOCK = ANSWER.format(opening="import onnxruntime as o; session = o.InferenceSession(sys.argv[1])")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, inputs = Path(scratch, "out"), Path(scratch, "in.npz")
+        race(
+            "Starting the command line",
+            {
+                "import onnxruntime": lambda: python("import onnxruntime"),
+                "shardwright --help": lambda: command(SHARDWRIGHT, "--help"),
+                "run, up to its first model": lambda: command(
+                    SHARDWRIGHT, "run", scratch, codes=(2,)
+                ),
+            },
+            rounds=9,
+        )
+        np.savez(inputs, **tiny.tokens(1, 16))
+        for name in ("bert", "gpt2", "smollm2"):
+            sw.partition(model := real.path(name), devices=2).save(folder)
+            ranks = [*MPIEXEC, "-n", 2, sys.executable, "-c", OURS, folder, inputs]
+            race(
+                f"Opening {name} and answering once",
+                {
+                    "onnxruntime unsplit": lambda model=model: python(STOCK, model, inputs),
+                    "shardwright, two MPI ranks": lambda ranks=ranks: command(*ranks),
+                    "shardwright, two threads": lambda: python(OURS, folder, inputs),
+                },
+            )
