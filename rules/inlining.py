@@ -11,10 +11,11 @@ from shardwright.graph import editing
 from shardwright.graph.builder import Builder, copy_attribute
 from shardwright.graph.names import Names
 from shardwright.graph.nodes import all_values, operand, stamp_versions
+from shardwright.graph.origins import as_called, nested_nodes
 from shardwright.graph.values import SHARDING, sharding_of
 from shardwright.rewriting.passes import model_rule
 from shardwright.rewriting.rule import Declined, decline
-from shardwright.rewriting.scopes import check_inlined_size, nodes_in
+from shardwright.rewriting.scopes import check_inlined_size
 
 
 @model_rule("inline")
@@ -37,18 +38,19 @@ def inline(model: ir.Model) -> int:
             model.opset_imports.setdefault(domain, version)
     names = Names(x.name for graph in model.graphs() for x in (*all_values(graph), *graph))
     op, count = Builder(model.opset_imports, names, infer=False), 0
-    pending = list(nodes_in(model.graph))[::-1]
+    pending = list(nested_nodes(model.graph))[::-1]
     while pending:
         call = pending.pop()
         if call.graph is None or (called := functions.get(call.op_identifier())) is None:
             continue
+        called = as_called(called, call)
         operands = [_passed(operand(call, i), formal, op) for i, formal in enumerate(called.inputs)]
         results = paste(called.graph, operands, op, {**called.attributes, **call.attributes})
         _check_call(call, called, results)
         editing.replace(call, results, op)
-        pending += reversed(list(nodes_in(op.take())))
+        pending += reversed(list(nested_nodes(op.take())))
         count += 1
-    used = {node.domain for node in nodes_in(model.graph)}
+    used = {node.domain for node in nested_nodes(model.graph)}
     for domain in {function.domain for function in functions.values()} - used - {""}:
         model.opset_imports.pop(domain, None)
     functions.clear()

@@ -12,6 +12,9 @@ from shardwright.rewriting.rule import Replacement, rule
 
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
+_MOST_NESTED = 8
+"""Operands of a Concat that joins the next. Without a limit, a long chain takes quadratic time."""
+
 
 def inner(node: ir.Node, *op_types: str) -> ir.Node | None:
     """The node that makes the first operand, unless merging the two would lose a sharding."""
@@ -69,10 +72,11 @@ def flatten_concat(node: ir.Node, op: Builder) -> Replacement:
         if sizes is not None and sizes[along:][:1] == (0,):
             continue
         private = len(value._uses) == 1 and not value.is_graph_output()
-        if nested and private and sharding_of(value) is None and dims(nested.inputs[0]) is not None:
-            operands += nested.inputs if axis(nested) == along else [value]
-        else:
+        if nested is None or not private or sharding_of(value) or dims(nested.inputs[0]) is None:
             operands.append(value)
+        else:
+            joins = axis(nested) == along and len(nested.inputs) <= _MOST_NESTED
+            operands += nested.inputs if joins else [value]
     if not operands or operands == list(node.inputs):
         return None
     return op.Concat(*operands, axis=along)

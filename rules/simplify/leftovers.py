@@ -7,7 +7,8 @@ import onnx_ir as ir
 from shardwright.formats.stablehlo.dialects import is_stablehlo
 from shardwright.graph import editing
 from shardwright.graph.nodes import all_graphs, producer
-from shardwright.rewriting.scopes import nodes_in, scopes
+from shardwright.graph.origins import nested_nodes
+from shardwright.rewriting.scopes import scopes
 
 
 def remove_dead_code(model: ir.Model) -> int:
@@ -24,7 +25,7 @@ def remove_dead_code(model: ir.Model) -> int:
     if model.functions and not is_stablehlo(model):
         unused, pending = dict(model.functions), [model.graph]
         for graph in pending:
-            called = (unused.pop(node.op_identifier(), None) for node in nodes_in(graph))
+            called = (unused.pop(node.op_identifier(), None) for node in nested_nodes(graph))
             pending += [function.graph for function in called if function is not None]
         for key in unused:
             del model.functions[key]

@@ -3,12 +3,14 @@ import onnx
 import pytest
 
 import shardwright as sw
+from shardwright.api.rewriting import rewrite_with_record
+from shardwright.formats.onnx_writer import to_proto
 from shardwright.graph.values import STAGE, sharding_of
 from shardwright.rewriting.passes import model_rule
 from shardwright.rewriting.scopes import infer_everywhere
 from shardwright.sharding.mesh import Mesh
 from tests.rewriting.support import annotate, ops, proto, rewritten, values
-from tests.support import parse
+from tests.support import assert_close, parse, random_feeds, reference
 
 SQUARE = "(float[4,2] x) => (float[4,2] y) { h = Mul(x, x)  y = Relu(h) }"
 
@@ -103,6 +105,54 @@ def test_raising_the_opset_converts_the_rest_of_the_model():
         opset=11,
     )
     assert rewritten(model, [as_hard_swish]).opset_imports[""] == 14
+
+
+def test_types_downstream_follow_a_replacement_of_another_shape():
+    drop = sw.rule("Expand")(lambda node, op: node.inputs[0])
+    model = parse(
+        """(float[1,3] x, float[n,3] z) => (float[n,3] y) {
+            s = Shape(z)  wide = Expand(x, s)  t = Neg(wide)  y = Add(t, z) }"""
+    )
+    assert values(rewritten(model, [drop]).graph)["t"].shape == [1, 3]
+
+
+def test_a_function_in_a_file_that_is_too_old_for_its_types():
+    model = parse(
+        "(float[3] x) => (float[3] y) { y = local.f(x) }",
+        opset=15,
+        functions='<domain: "local", opset_import: ["": 15]> f (a) => (b) { b = Mul(a, a) }',
+    )
+    model.ir_version = 8
+    assert rewritten(model, [square_as_pow, "legalize-broadcast", "simplify"]).ir_version == 8
+
+
+def test_an_op_that_only_onnxruntime_has_in_the_standard_domain():
+    @sw.rule(lambda p, x, w: x / p.Sqrt(p.ReduceMean(x * x, axes=[-1])) * w)
+    def fuse(m, op):
+        return op.SimplifiedLayerNormalization(m.x, m.w, epsilon=0.0)
+
+    model = parse(
+        """(float[2,3] x) => (float[2,3] y) { s = Mul(x, x)  m = ReduceMean<axes=[1]>(s)
+            r = Sqrt(m)  u = Div(x, r)  y = Mul(u, w) }""",
+        opset=17,
+        w=(3,),
+    )
+    feeds, result = random_feeds(model), to_proto(sw.rewrite(model, [fuse]))
+    assert len(result.graph.node) == 1
+    assert_close(reference(result, feeds), reference(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("rule", "why"),
+    [
+        (sw.rule("Relu"), "it returned None at every Relu node (1)"),
+        (sw.rule("Gelu"), "the model has no Gelu node"),
+        (sw.rule("Relu", domain="ai.x"), "the model's Relu needs domain=''"),
+    ],
+)
+def test_why_a_node_rule_matched_nothing(rule, why):
+    (outcome,) = rewrite_with_record(parse(SQUARE), [rule(lambda node, op: None)]).outcomes
+    assert outcome.explanation == why
 
 
 def test_a_rule_that_declines_leaves_no_trace():

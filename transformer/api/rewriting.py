@@ -6,6 +6,7 @@ import bisect
 import gc
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,11 +20,12 @@ from shardwright.api.delivering import save_validated
 from shardwright.api.models import ModelLike
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.files import PathLike
-from shardwright.rewriting.driver import Application, LimitReached, Miss, Rewriter
+from shardwright.graph.origins import nested_nodes
+from shardwright.rewriting.driver import Application, LimitReached, Rewriter
 from shardwright.rewriting.loading import load_rules
 from shardwright.rewriting.passes import Pass, rule_set
-from shardwright.rewriting.rule import Rule
-from shardwright.rewriting.scopes import infer_everywhere, nodes_in, scopes
+from shardwright.rewriting.rule import ANY_OP, Rule
+from shardwright.rewriting.scopes import infer_everywhere, scopes
 from shardwright.validation.results import Report, ValidationFailed
 
 RuleLike: TypeAlias = str | Rule | Pass | Sequence[Rule]
@@ -116,6 +118,7 @@ def rewrite_with_record(
         limited = Rewriter(models.load(model), _raise_opset, limit)
         with suppress(LimitReached):
             _run(limited, steps)
+        infer_everywhere(limited.model)
         return limited.model
 
     sizes, opsets = (nodes, _count_nodes(result)), (opset, result.opset_imports.get(""))
@@ -179,7 +182,7 @@ def _rare_collections() -> Iterator[None]:
 
 
 def _count_nodes(model: ir.Model) -> int:
-    return sum(1 for scope in scopes(model) for _ in nodes_in(scope.graph))
+    return sum(1 for scope in scopes(model) for _ in nested_nodes(scope.graph))
 
 
 def _run(rewriter: Rewriter, steps: Sequence[Step]) -> list[Outcome]:
@@ -191,17 +194,26 @@ def _run(rewriter: Rewriter, steps: Sequence[Step]) -> list[Outcome]:
         rewriter.counts.clear()
         rewriter.misses.clear()
         step.run(rewriter, **keywords)
-        why = None if rewriter.counts else _explain(step, list(rewriter.misses.values()))
+        why = None if rewriter.counts else _explain(step, rewriter)
         outcomes.append(Outcome(step.name, dict(rewriter.counts), why))
     return outcomes
 
 
-def _explain(step: Pass, misses: Sequence[Miss]) -> str:
-    if not misses:
-        roots = " or ".join(step.op_types) if 0 < len(step.op_types) <= 4 else ""
-        return f"no {roots} node needs it" if roots else "nothing in the model needs it"
-    node, declined = max(misses, key=lambda miss: miss.declined.nearness)
-    return f"at the node {node!r}: {declined.reason}" if node else declined.reason
+def _explain(step: Pass, rewriter: Rewriter) -> str:
+    if rewriter.misses:
+        node, declined = max(rewriter.misses.values(), key=lambda miss: miss.declined.nearness)
+        return f"at the node {node!r}: {declined.reason}" if node else declined.reason
+    if len(step.rules) != 1 or ANY_OP in step.rules[0].op_types:
+        return "nothing in the model needs it"
+    domain, wanted = step.rules[0].domain, step.rules[0].op_types
+    nodes = (node for scope in scopes(rewriter.model) for node in nested_nodes(scope.graph))
+    found = Counter((node.domain, node.op_type) for node in nodes)
+    if tried := sum(found[domain, op_type] for op_type in wanted):
+        return f"it returned None at every {' and '.join(wanted)} node ({tried:,})"
+    for other, op_type in found:
+        if op_type in wanted:
+            return f"the model's {op_type} needs domain={other!r}"
+    return f"the model has no {' or '.join(wanted)} node"
 
 
 def _as_pass(item: object) -> Pass:

@@ -13,7 +13,13 @@ import onnx
 import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError, nearest
-from shardwright.graph.definitions import attribute_types, formals, newest_inputs, parameter_names
+from shardwright.graph.definitions import (
+    ONNXRUNTIME_OPS,
+    attribute_types,
+    formals,
+    newest_inputs,
+    parameter_names,
+)
 from shardwright.graph.names import Names
 from shardwright.graph.nodes import bodies, input_names, schema
 from shardwright.graph.promotion import common_type, is_tensor, natural_type
@@ -162,6 +168,8 @@ class Builder:
 
     def _version(self, op_type: str, operands: list[Any], given: dict[str, Any]) -> int:
         """Settle a standard op's opset. Operands that are attributes there move to `given`."""
+        if op_type in ONNXRUNTIME_OPS:
+            return self.opset
         latest, definition = newest_inputs(op_type), schema(op_type, self.opset)
         while definition and definition.max_input < len(operands) <= len(latest):
             if (last := operands.pop()) is not None:

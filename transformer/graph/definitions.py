@@ -13,6 +13,9 @@ from onnx.defs import OpSchema
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.graph.nodes import schema
 
+ONNXRUNTIME_OPS = frozenset({"SimplifiedLayerNormalization"})
+"""Ops that onnxruntime keeps in the standard domain, though the standard does not define them."""
+
 
 class Formal(NamedTuple):
     """An op's input. Those of one `group` share a type; `types` are the tensor types allowed."""
@@ -41,6 +44,8 @@ def newest(op_type: str) -> OpSchema:
 @cache
 def newest_inputs(op_type: str) -> tuple[str, ...]:
     """The names of a standard op's inputs today. Some were attributes once."""
+    if op_type in ONNXRUNTIME_OPS:
+        return ()
     return tuple(formal.name for formal in newest(op_type).inputs)
 
 

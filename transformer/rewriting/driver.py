@@ -15,10 +15,11 @@ from shardwright.graph import editing
 from shardwright.graph.builder import Builder, with_operators
 from shardwright.graph.names import Names
 from shardwright.graph.nodes import NotConstant, bodies
+from shardwright.graph.origins import nested_nodes
 from shardwright.graph.shapes.inference import DECLARED_DOMAINS
 from shardwright.rewriting.ordering import Order
 from shardwright.rewriting.rule import ANY_OP, Declined, Rule, call_rule, pair_results
-from shardwright.rewriting.scopes import Scope, infer_everywhere, nodes_in, scopes
+from shardwright.rewriting.scopes import Scope, infer_everywhere, scopes
 
 RaiseOpset = Callable[[ir.Model, int], object]
 
@@ -71,6 +72,8 @@ class Rewriter:
         self.counts: Counter[str] = Counter()
         self.misses: dict[str, Miss] = {}
         self.applications: list[Application] = []
+        self.retyped = False
+        """Whether a result may have changed type or shape, and so those that follow from it."""
         self._raise_opset, self._limit = raise_opset, limit
         self._forget()
 
@@ -117,7 +120,7 @@ class Rewriter:
         return len(self.applications) > before
 
     def _sweep(self, index: _Index, scope: Scope) -> None:
-        pending = [node for node in nodes_in(scope.graph) if index[node.domain, node.op_type]]
+        pending = [node for node in nested_nodes(scope.graph) if index[node.domain, node.op_type]]
         if not pending:
             return
         pending.reverse()
@@ -188,7 +191,8 @@ class Rewriter:
         return anchor
 
     def _convert(self, rule: Rule, op: Builder) -> None:
-        target, raise_opset = op.opset, self._raise_opset
+        # A function may be at an earlier opset than its model.
+        target, raise_opset = max(op.opset, self.model.opset_imports.get("", 0)), self._raise_opset
         op.discard()
         if raise_opset is None:
             raise ShardwrightError(f"{rule.name} needs opset {target}. Convert the model first.")
@@ -214,6 +218,9 @@ class Rewriter:
     ) -> list[ir.Node]:
         # A rule may look at a node's readers, so those that feed this one are tried again.
         feeding = [value.producer() for value in node.inputs if value is not None]
+        for old, new in pairs.items():
+            if new.dtype != old.dtype or (new.shape is not old.shape and new.shape != old.shape):
+                self.retyped = True
         editing.redirect(pairs.items(), op, like=node, before=anchor)
         made = op.take()
         self._order.record(made, anchor)
@@ -227,7 +234,7 @@ class Rewriter:
                 old.name = op.names.fresh(f"{old.name}_unused")
         if node.graph is not None and node.name:
             node.name = op.names.fresh(node.name)
-        made = list(nodes_in(made))
+        made = list(nested_nodes(made))
         self._descend(rule, node, made, removed)
         return [*(n for n in feeding if n is not None and n.graph is not None), *made]
 

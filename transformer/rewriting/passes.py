@@ -12,7 +12,8 @@ import msgspec
 
 from shardwright.errors import ShardwrightError
 from shardwright.rewriting.driver import Rewriter
-from shardwright.rewriting.rule import ANY_OP, Declined, Rule
+from shardwright.rewriting.rule import Declined, Rule
+from shardwright.rewriting.scopes import infer_everywhere
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Pass:
     run: Callable[..., object]
     options: Mapping[str, Any] = field(default_factory=dict)
     """The type of each keyword. Users write `from_` as `from`, and `a_b` as `a-b`."""
-    op_types: tuple[str, ...] = ()
-    """The ops at which its node rules are tried."""
+    rules: tuple[Rule, ...] = ()
+    """Its node rules, if it is nothing more."""
 
     @property
     def option_names(self) -> dict[str, str]:
@@ -55,8 +56,14 @@ def _read(name: str, value: Any, kind: Any) -> Any:
 
 def rule_set(name: str, doc: str, rules: Sequence[Rule]) -> Pass:
     """Node rules that are applied together, until none matches."""
-    roots = dict.fromkeys(x for rule in rules for x in rule.op_types if x != ANY_OP)
-    return Pass(name, doc, lambda rewriter: rewriter.apply(rules), op_types=tuple(roots))
+
+    def run(rewriter: Rewriter) -> None:
+        rewriter.retyped = False
+        rewriter.apply(rules)
+        if rewriter.retyped:
+            infer_everywhere(rewriter.model)
+
+    return Pass(name, doc, run, rules=tuple(rules))
 
 
 def model_rule(name: str) -> Callable[[Callable[..., int | Declined]], Pass]:

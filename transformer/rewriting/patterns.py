@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError, nearest
-from shardwright.graph.definitions import newest, parameter_names
+from shardwright.graph.definitions import ONNXRUNTIME_OPS, newest, parameter_names
 
 
 class Scalar:
@@ -76,10 +76,11 @@ class PatternBuilder:
             raise AttributeError(op_type)
 
         def build(*operands: Any, outputs: int | None = None, domain: str = "", **rest: Any) -> Any:
-            if not domain:
+            if not domain and op_type not in ONNXRUNTIME_OPS:
                 _check_settings(op_type, rest)
             is_open = bool(operands) and operands[-1] is ...
-            call = Call(domain, op_type, operands[: len(operands) - is_open], rest, is_open)
+            name = op_type.removesuffix("_")
+            call = Call(domain, name, operands[: len(operands) - is_open], rest, is_open)
             return Result(call) if outputs is None else [Result(call, i) for i in range(outputs)]
 
         return build

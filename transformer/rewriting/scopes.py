@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import graphlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError
-from shardwright.graph.nodes import bodies, operand
+from shardwright.graph.nodes import operand
+from shardwright.graph.origins import nested_nodes
 from shardwright.graph.shapes.inference import DECLARED_DOMAINS, infer_node, infer_shapes
 from shardwright.graph.values import Dims, dims, shape_of
 from shardwright.sharding import sizes as sz
@@ -26,18 +27,10 @@ def scopes(model: ir.Model) -> list[Scope]:
     return [model, *model.functions.values()]
 
 
-def nodes_in(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
-    """The nodes, each followed by those of its subgraphs."""
-    for node in nodes:
-        yield node
-        for body in bodies(node):
-            yield from nodes_in(body)
-
-
 def callers_first(model: ir.Model) -> list[ir.Function]:
     """The functions, each before those that it calls."""
     calls = {
-        key: [node.op_identifier() for node in nodes_in(function)]
+        key: [node.op_identifier() for node in nested_nodes(function)]
         for key, function in model.functions.items()
     }
     order = list(graphlib.TopologicalSorter(calls).static_order())
@@ -49,7 +42,7 @@ def check_inlined_size(model: ir.Model) -> None:
     sizes: dict[ir.OperatorIdentifier, int] = {}
 
     def size(graph: ir.Graph) -> int:
-        return sum(sizes.get(node.op_identifier(), 0) + 1 for node in nodes_in(graph))
+        return sum(sizes.get(node.op_identifier(), 0) + 1 for node in nested_nodes(graph))
 
     for function in reversed(callers_first(model)):
         sizes[function.identifier()] = size(function.graph)
@@ -72,7 +65,7 @@ def infer_everywhere(model: ir.Model) -> None:
     for scope in ordered:
         if isinstance(scope, ir.Function):
             _infer_function(scope, calls[scope.identifier()], model)
-        for node in nodes_in(scope.graph):
+        for node in nested_nodes(scope.graph):
             calls[node.op_identifier()].append(node)
 
 
