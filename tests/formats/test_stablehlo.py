@@ -135,6 +135,7 @@ def test_constants_in_resources_are_read(tmp_path):
         (b"\xff\xfe\x00garbage", "not valid StableHLO"),
         (b"ML\xefR\rStableHLO_v1.15.0\x00\x01", "cut short"),
         (b"<\x00\x00\x00ML\xefR", "not a jax.export file"),
+        (b"func.func private @f(tensor<!quant.uniform<i8:f32, 0.5>>)", "lacks the dialect 'quant'"),
         (RESOURCE.encode(), "lacks the data of the constant w"),
     ],
 )

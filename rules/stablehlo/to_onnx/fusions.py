@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from shardwright.graph.builder import Builder
+from shardwright.graph.names import Names
 from shardwright.graph.nodes import setting
 from shardwright.graph.values import dims, ranked, sharding_of
+from shardwright.rewriting.matching import COMMUTATIVE
 from shardwright.rewriting.patterns import Match
 from shardwright.rewriting.rule import rule
 from shardwright.rules.stablehlo.to_onnx.arrays import reshape
+from shardwright.rules.stablehlo.to_onnx.chlo import scalar_function
 from shardwright.rules.stablehlo.to_onnx.emitter import (
     F32,
     Emitter,
@@ -21,6 +26,8 @@ from shardwright.rules.stablehlo.to_onnx.emitter import (
     operands,
     uniform,
 )
+from shardwright.rules.stablehlo.to_onnx.loops import formal
+from shardwright.rules.stablehlo.to_onnx.registry import apply
 from shardwright.sharding import sizes as sz
 
 _REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
@@ -97,6 +104,15 @@ def softmax(node: ir.Node, op: Builder) -> ir.Value | None:
     top, total = operands(node)
     if (shifted := _parts(top, "Exp")) and (found := _softmax_of(shifted[0], total)):
         return op.Softmax(found[0], axis=found[1])
+    return None
+
+
+@rule("Sub")
+def log_softmax(node: ir.Node, op: Builder) -> ir.Value | None:
+    """LogSoftmax."""
+    shifted, log_total = operands(node)
+    if (total := _parts(log_total, "Log")) and (found := _softmax_of(shifted, total[0])):
+        return op.LogSoftmax(found[0], axis=found[1])
     return None
 
 
@@ -214,6 +230,44 @@ def tanh_gelu(match: Match, op: Builder) -> ir.Value | None:
     return op.Gelu(match.x, approximate="tanh") if _is_plain(match) else None
 
 
+@cache
+def _lowered_erfc() -> ir.Value:
+    """The `erfc` of an argument, as StableHLO expands it. `jax.export` holds that expansion."""
+    op = Emitter(Builder({}, Names()))
+    return apply(op, scalar_function("erfc", F32, 1), [formal(op, "x", F32)])[0]
+
+
+def _is_erfc(value: ir.Value, argument: ir.Value) -> bool:
+    @cache
+    def same(model: ir.Value, actual: ir.Value) -> bool:
+        if (node := model.producer()) is None:
+            return actual is argument
+        if (number := uniform(model)) is not None:
+            return bool(uniform(actual) == number)
+        wanted, found = operands(node), _parts(actual, node.op_type)
+        orders = [found, found[::-1]] if node.op_type in COMMUTATIVE else [found]
+        return len(found) == len(wanted) and any(all(map(same, wanted, xs)) for xs in orders)
+
+    return same(_lowered_erfc(), value)
+
+
+def _exact_gelu(p: Any, x: Any, erfc: Any) -> Any:
+    return 0.5 * x * erfc
+
+
+@rule(_exact_gelu)
+def exact_gelu(match: Match, op: Builder) -> ir.Value | None:
+    """Gelu, from `x / 2 * erfc(-x / sqrt(2))`."""
+    if not _is_plain(match) or not made_by(match.erfc, "Where"):
+        return None
+    for negated in (n.outputs[0] for n in match.x.consumers() if n.op_type == "Neg"):
+        for scaled in (n for n in negated.consumers() if n.op_type == "Mul"):
+            is_scaled = float(np.float32(math.sqrt(0.5))) in map(uniform, operands(scaled))
+            if is_scaled and _is_erfc(match.erfc, scaled.outputs[0]):
+                return op.Gelu(match.x)
+    return None
+
+
 def _gate(p: Any, x: Any, y: Any) -> Any:
     return y * (1.0 / (1.0 + p.Exp(-x)))
 
@@ -225,6 +279,6 @@ def sigmoid_gate(match: Match, op: Builder) -> ir.Value | None:
 
 
 RULES = (
-    *(keep_reduced_axes, mean, average_pool, softmax),
-    *(layer_norm, scale_and_bias, tanh_gelu, sigmoid_gate),
+    *(keep_reduced_axes, mean, average_pool, softmax, log_softmax),
+    *(layer_norm, scale_and_bias, tanh_gelu, exact_gelu, sigmoid_gate),
 )

@@ -92,7 +92,9 @@ def reduce(
     sizes = lengths(op, xs[0])
     kept = [axis for axis in range(len(sizes)) if axis not in axes]
     count, kind = product(sizes[axis] for axis in axes), combiner(region)
-    if kind and axes and count != 0 and (result := _native(op, kind, xs[0], axes)) is not None:
+    if kind and count == 1:
+        return finished(op, region, reshape(op, xs[0], [sizes[a] for a in kept]), inits[0])
+    if kind and count != 0 and (result := _native(op, kind, xs[0], axes)) is not None:
         return finished(op, region, result, inits[0])
     if count != 0 and (results := _extreme_and_place(op, region, xs, inits, axes)):
         return results

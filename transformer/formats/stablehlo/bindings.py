@@ -39,6 +39,10 @@ def context(problem: str) -> Iterator[Any]:
     except mlir.MLIRError as error:
         first = next(iter(error.error_diagnostics), None)
         detail = _located(first) if first else str(error)
+        if unknown := re.match(r'(line \d+: )?`[!#]"(\w+)".* unregistered dialect', detail):
+            detail = (
+                f"{unknown[1] or ''}jaxlib lacks the dialect {unknown[2]!r}. Export without it."
+            )
         raise ShardwrightError(f"{problem}: {brief(detail)}") from None
 
 
