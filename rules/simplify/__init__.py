@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
+import onnx_ir as ir
+
+from shardwright.graph.builder import Builder
 from shardwright.rewriting.driver import Rewriter
 from shardwright.rewriting.passes import Pass
+from shardwright.rewriting.rule import Replacement, Rewrite, Rule
 from shardwright.rewriting.scopes import infer_everywhere
 from shardwright.rules.simplify import arithmetic, folding, layout
 from shardwright.rules.simplify.duplicates import merge_duplicates, share_constants
 from shardwright.rules.simplify.leftovers import name_outputs_directly, remove_dead_code
 
-SHAPE_RULES = (folding.fold_shapes, folding.take_known_branch)
+
+def _lenient(*rules: Rule) -> tuple[Rule, ...]:
+    """The rules, leaving invalid nodes alone: a model runs with one in a branch never taken."""
+
+    def attempt(rewrite: Rewrite, node: ir.Node, op: Builder) -> Replacement:
+        try:
+            return rewrite(node, op)
+        except (IndexError, ValueError, TypeError, ZeroDivisionError):
+            return None
+
+    return tuple(replace(rule, rewrite=partial(attempt, rule.rewrite)) for rule in rules)
+
+
+SHAPE_RULES = _lenient(folding.fold_shapes, folding.take_known_branch)
 """What follows from sizes alone."""
 
-_RULES = (*SHAPE_RULES, *layout.RULES, *arithmetic.RULES, folding.fold_constants)
+_RULES = SHAPE_RULES + _lenient(*layout.RULES, *arithmetic.RULES, folding.fold_constants)
 
 _NEW_FACTS = (folding.fold_constants.name, folding.take_known_branch.name)
 """After these, inference can know more than it did."""

@@ -202,10 +202,7 @@ def is_independent(case, name, axis):
         cuts = {name: axis} | {n: a for n, a in zip(others, choice, strict=True) if a is not None}
         halves = {n: np.array_split(case.feeds[n], 2, along) for n, along in cuts.items()}
         try:
-            runs = [
-                run(case.feeds | {n: halves[n][i].copy() for n in cuts})
-                for i in (0, 1)
-            ]
+            runs = [run(case.feeds | {n: halves[n][i].copy() for n in cuts}) for i in (0, 1)]
         except Exception:
             continue
         if all(map(_joins_to, zip(*runs, strict=True), case.outputs)):

@@ -128,6 +128,19 @@ def test_defaults_are_filled_in_and_nothing_else_is_assumed(pattern, node, match
     assert bool(seen) == matches
 
 
+@pytest.mark.parametrize(("second", "same"), [(6, True), (1, False)])
+def test_a_term_that_the_model_computes_twice(second, same):
+    @sw.rule(lambda p, x: (t := p.Cast(p.Cast(x), to=1)) - t)
+    def found(m, op):
+        return sw.decline("found")
+
+    model = parse(
+        f"""(float[3] x) => (float[3] y) {{ a = Cast<to=6>(x)  b = Cast<to={second}>(x)
+            c = Cast<to=1>(a)  d = Cast<to=1>(b)  y = Sub(c, d) }}"""
+    )
+    assert why_not(model, found).endswith("found") == same
+
+
 @sw.rule(lambda p, x, a, b: (x @ a, x @ b))
 def one_product(m, op):
     both = op.MatMul(m.x, op.Concat(m.a, m.b, axis=1))

@@ -72,7 +72,7 @@ class Matcher:
             yield bound
             return
         # An exporter may have computed the same thing twice.
-        if seen is not None and (is_random(node) or call.open):
+        if seen is not None and not _computes_the_same(call, node, seen):
             return self._fail(bound, f"{node.name!r} and {seen.name!r} may give different results")
         bound = {call: node, **bound}
         operands, settings, mentioned = _spelled(call, opset(node))
@@ -165,6 +165,14 @@ def _spelled(
         if index == len(operands) - 1 and (index >= len(formals) or literal_axes):
             settings[name] = operands.pop()
     return tuple(operands), tuple(settings.items()), frozenset(settings)
+
+
+def _computes_the_same(call: Call, node: ir.Node, other: ir.Node) -> bool:
+    """Whether two nodes that both fit a call agree in all that the call leaves open."""
+    if call.open or any(x is ... for x in (*call.operands, *call.settings.values())):
+        return False
+    ours, theirs = ({k: a.value for k, a in n.attributes.items()} for n in (node, other))
+    return ours == theirs and not is_random(node)
 
 
 def _candidates(call: Call, bound: Bound) -> list[ir.Node] | None:

@@ -258,6 +258,16 @@ def test_branches():
     assert sorted(ops(result)) == ["Add", "Exp", "Identity", "If", "Mul"]
 
 
+def test_nodes_that_bend_the_standard():
+    model = parse(
+        "(float[3] x) => (float[1,1,3] y) { a = Unsqueeze(x, axis)  y = Unsqueeze(a, axis) }",
+        axis=np.array(0),
+    )
+    rewritten(model, RULES)
+    invalid = "(float[2,2] x) => (float[2,2] y) { a = Transpose(x)  y = Transpose<perm=[0,5]>(a) }"
+    assert ops(sw.rewrite(parse(invalid), RULES)) == ["Transpose"] * 2
+
+
 def test_a_size_that_grows_in_a_loop_is_not_folded():
     model = parse(
         """(float[2] x) => (float[?] y, int64[?,1] sizes) {
