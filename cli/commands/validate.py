@@ -10,6 +10,7 @@ from shardwright.cli import terminal
 from shardwright.cli.app import Dim, Json, app
 from shardwright.cli.verdicts import show_report
 from shardwright.dimensions import parse_dims
+from shardwright.files import check_apart
 
 
 @app.command()
@@ -69,6 +70,7 @@ def validate(
     from shardwright.validation.junit import check_junit_path, write_junit
 
     if junit:
+        check_apart(junit, [model, candidate, *(inputs or ()), *(expect or ())])
         check_junit_path(junit, force=force)
     folder = reproducer or Path(tempfile.mkdtemp(prefix="shardwright-mismatch-"))
     try:

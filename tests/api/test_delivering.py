@@ -34,6 +34,8 @@ def test_the_sources_data_file_is_protected(tmp_path):
     source = (tmp_path / "a.onnx").rename(tmp_path / "source.onnx")
     with pytest.raises(sw.ShardwrightError, match="holds the weights"):
         save_validated(source, sw.load(source), tmp_path / "a.onnx", force=True)
+    with pytest.raises(sw.ShardwrightError, match="would replace the input"):
+        save_validated(source, sw.load(source), source, force=True)
 
 
 def test_a_constant_model_is_written_with_a_warning(tmp_path):

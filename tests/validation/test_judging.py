@@ -125,10 +125,11 @@ def test_a_comparison_that_shows_nothing_is_no_pass(body):
     assert "shows nothing" in sw.validate(model, model).problems()[0]
 
 
-def test_terms_that_cancel():
+@pytest.mark.parametrize("opset", [18, 23])
+def test_terms_that_cancel(opset):
     text = """(float[n,512] x) => (float[n,1] y) {{
         axes = Constant<value_ints=[1]>()  m = ReduceMean(x, axes)  d = Sub(x, m)  {} }}"""
-    model = parse(text.format("y = ReduceSum(d, axes)"))
+    model = parse(text.format("y = ReduceSum(d, axes)"), opset)
     other = parse(text.format("y = MatMul(d, ones)"), ones=np.ones((512, 1), np.float32))
     assert sw.validate(model, other).passed
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
 from shardwright.api import models
 from shardwright.api.models import ModelLike
 from shardwright.dimensions import DimSizes
-from shardwright.files import PathLike, staged
+from shardwright.files import PathLike, check_apart, staged
+from shardwright.formats.onnx_reader import SOURCE_FILES
 from shardwright.validation.results import RESPONSIVE, Report, ValidationFailed
 
 
@@ -28,10 +30,14 @@ def save_validated(
     `source` is the reference, and `options` are those of `sw.validate`. With `expect` among them,
     the draft is compared with that instead. A mismatch raises `ValidationFailed`.
     """
+    if isinstance(source, str | os.PathLike):
+        check_apart(path, [source])
     is_partition = hasattr(result, "save")
     if not is_partition:
         result = models.load(result)
         models.protect_source(result, Path(path))
+        if isinstance(source, str | os.PathLike):
+            check_apart(path, result.graph.meta.get(SOURCE_FILES, ()))
     with staged(path, force=force) as draft:
         if is_partition:
             result.save(draft)

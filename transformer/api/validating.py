@@ -128,7 +128,7 @@ def _cases(
     try:
         cases = _search(source, search, inputs)
     except LoadFailed as failure:
-        raise ShardwrightError(f"onnxruntime cannot load {reference.label}: {failure}.") from None
+        raise LoadFailed(f"onnxruntime cannot load {reference.label}: {failure}.") from None
     except RunFailed as failure:
         raise ShardwrightError(f"{reference.label} {failure}.") from None
     if search.unmet:

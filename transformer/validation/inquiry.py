@@ -60,7 +60,7 @@ class Inquiry:
         self._expected = case.feeds | Probe(reference).salvage(case.feeds)[0]
         self.dtypes = dtypes_of(self._expected)
         self._actual: Values = {}
-        self._probes: tuple[object, Probe, Probe] | None = None
+        self._probes: tuple[object, Probe, Probe, noise.Shaker] | None = None
         self._free: Observation | None = None
         self._distances: dict[str, float] = {}
         self.pairs = {name: name for name in self._expected}
@@ -154,8 +154,8 @@ class Inquiry:
         if self._probes is None or self._probes[0] != (wanted, epsilon):
             edit = noise.Shaker(self.dtypes, epsilon)
             probes = Probe(self._reference, wanted), Probe(self._reference, wanted, edit=edit)
-            self._probes = (wanted, epsilon), *probes
-        _, plain, shaken = self._probes
+            self._probes = (wanted, epsilon), *probes, edit
+        _, plain, shaken, shaker = self._probes
         steady = plain.salvage(case.feeds)[0]
         sights = self._observe(case, steady, self.anchors).sights
         unseen = set(names) - {sight.source for sight in sights}
@@ -163,7 +163,7 @@ class Inquiry:
         doubts = [sight for sight, verdict in verdicts if not verdict.passed]
         given = {name: steady[name] for name in self.anchors if name in steady}
         doubted = {sight.source: steady[sight.source] for sight in doubts}
-        trials = noise.movements(lambda: shaken.run(case.feeds, given), doubted)
+        trials = noise.movements(lambda: shaken.run(shaker.feeds(case.feeds), given), doubted)
         while doubts and (moved := next(trials, None)) is not None:
             doubts = [
                 s

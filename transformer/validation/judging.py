@@ -209,10 +209,10 @@ class Judge:
         shaker = noise.Shaker(self._dtypes, epsilon)
         if reference.program:
             probe = Probe(program, case.expected, edit=shaker)
-            return case.expected, lambda: probe.run(feeds)
+            return case.expected, lambda: probe.run(shaker.feeds(feeds))
         probe = Probe(program, candidate.outputs, edit=shaker)
         steady = link.results(candidate.run(feeds), case.expected)
-        return steady, lambda: link.results(probe.run(feeds), case.expected)
+        return steady, lambda: link.results(probe.run(shaker.feeds(feeds)), case.expected)
 
     def _locate(self, case: Case, names: set[str]) -> None:
         self.failed_case = case

@@ -38,6 +38,7 @@ _SUMS = {
     *("ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp", "Sum", "Mean", "Det", "Resize"),
 }
 _ROUNDS = _ALWAYS_FLOAT | _SUMS | {"Add", "Sub", "Mul", "Div", "Pow", "Tan", "If", "Loop", "Scan"}
+_FREQUENCY = "::frequency"
 _TYPES = ("float16", "float32", "float64")
 
 
@@ -111,14 +112,28 @@ class Shaker:
         self._epsilon, self._serial = epsilon, itertools.count(1)
         kinds = set(self._dtypes.values())
         self._usual = kinds.pop() if len(kinds) == 1 else None
-        self._can_select = True
+        self._can_select, self._rng = True, np.random.default_rng(0)
+        self._constants: dict[float, str] = {}
 
     def __call__(self, model: onnx.ModelProto) -> None:
         versions = {entry.domain: entry.version for entry in model.opset_import}
         self._can_select = versions.setdefault("", 9) >= 9
         if "" not in (entry.domain for entry in model.opset_import):
             model.opset_import.add(domain="", version=9)
+        self._constants = {}
         self._shake_graph(model.graph, nested=False)
+        model.graph.input.append(helper.make_tensor_value_info(_FREQUENCY, TensorProto.FLOAT, []))
+        for number, name in self._constants.items():
+            model.graph.initializer.append(
+                helper.make_tensor(name, TensorProto.FLOAT, [], [number])
+            )
+
+    def feeds(self, feeds: Values) -> Values:
+        """The inputs of the edited model, with other noise on each call."""
+        return feeds | {_FREQUENCY: np.array(self._rng.uniform(500, 1000), np.float32)}
+
+    def _constant(self, number: float) -> str:
+        return self._constants.setdefault(number, self._fresh())
 
     def _shake_graph(self, graph: onnx.GraphProto, *, nested: bool) -> None:
         nodes: list[onnx.NodeProto] = []
@@ -160,14 +175,23 @@ class Shaker:
             nodes.append(helper.make_node(kind, inputs, [self._fresh()], **attributes))
             return str(nodes[-1].output[0])
 
+        def cast(name: str, to: np.dtype[Any], have: np.dtype[Any]) -> str:
+            return name if to == have else op("Cast", name, to=helper.np_dtype_to_tensor_dtype(to))
+
+        single = np.dtype(np.float32)
+        working = single if dtype == np.float16 else dtype
         size = amplitude(max(self._epsilon, epsilon_of(dtype)), is_sum=is_sum)
-        wide = op("Cast", source, to=TensorProto.FLOAT) if dtype == np.float16 else source
-        noise = op("RandomUniformLike", wide, low=-size, high=size, seed=float(next(self._serial)))
-        shaken = op("Add", wide, op("Mul", wide, noise))
+        value = cast(source, working, dtype)
+        # A hash of each element stands for a random draw, for which some opsets have no kernel.
+        magnitude = op("Abs", cast(value, single, working))
+        if not self._can_select:
+            magnitude = op("Add", magnitude, self._constant(1e-37))
+        wave = op("Sin", op("Mul", op("Log", magnitude), _FREQUENCY))
+        error = cast(op("Mul", wave, self._constant(size)), working, single)
+        shaken = op("Add", value, op("Mul", value, error))
         if self._can_select:  # Whole numbers are exact, and may be counts; so are infinities.
-            shaken = op("Where", op("Greater", wide, op("Floor", wide)), shaken, wide)
-        if dtype == np.float16:
-            op("Cast", shaken, to=TensorProto.FLOAT16)
+            shaken = op("Where", op("Greater", value, op("Floor", value)), shaken, value)
+        cast(shaken, dtype, working)
         nodes[-1].output[0] = result
         return nodes
 

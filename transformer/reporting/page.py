@@ -1,0 +1,31 @@
+"""Filling in the page. Its script gets the model's names as data, and shows them only as text."""
+
+from __future__ import annotations
+
+import jinja2
+import msgspec
+
+from shardwright.reporting.drawing import Drawing
+from shardwright.summary import PartitionSummary
+from shardwright.validation.results import Report
+
+
+def render(
+    title: str, drawing: Drawing, summary: PartitionSummary | None, validation: Report | None
+) -> str:
+    """The whole page."""
+    verdict = None
+    if validation is not None:
+        verdict = {**validation.to_json(), "text": str(validation), "profile": validation.profile}
+    data = {
+        "title": title,
+        "nodes": drawing.nodes,
+        "values": drawing.values,
+        "pictures": drawing.pictures,
+        "repeats": drawing.repeats,
+        "partition": summary,
+        "validation": verdict,
+    }
+    loader = jinja2.PackageLoader(__package__, ".")
+    template = jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
+    return template.render(title=title, data=msgspec.to_builtins(data))
