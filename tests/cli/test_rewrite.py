@@ -1,6 +1,11 @@
 import onnx
 import pytest
 
+import shardwright as sw
+from shardwright.graph.values import sharding_of
+from shardwright.rewriting.scopes import infer_everywhere
+from shardwright.sharding.mesh import Mesh
+from tests.rewriting.support import annotate, values
 from tests.support import assert_close, parse, random_feeds, reference, shardwright
 
 MODEL = parse(
@@ -96,3 +101,16 @@ def test_rules_lists_built_in_and_loaded_ones(rewrite, tmp_path):
     assert docs["tanh_as_sigmoid"] == "Tanh by way of Sigmoid."
     assert all(docs[name] for name in ("legalize-broadcast", "inline", "simplify"))
     assert "legalize-broadcast\n    Make every" in shardwright("rules").out
+
+
+def test_shardings_survive_from_file_to_file(rewrite, tmp_path):
+    model, mesh = sw.load(MODEL), Mesh.of({"dp": 2})
+    infer_everywhere(model)
+    wanted = {name: annotate(model, mesh, values(model.graph)[name], "dp, _") for name in "xbdy"}
+    sw.save(model, tmp_path / "in.onnx")
+    done = rewrite(
+        "--rule", "tanh_as_sigmoid", "--rule", "legalize-broadcast", "--rule", "simplify"
+    )
+    assert done.code == 0, done.err
+    after = values(sw.load(tmp_path / "out.onnx").graph)
+    assert {name: sharding_of(after[name]) for name in wanted} == wanted
