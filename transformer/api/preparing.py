@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from shardwright.api.models import ModelLike, load_as_onnx
 from shardwright.dimensions import DimSizes, check_dims, ends
+from shardwright.formats.annotations.fitting import fit_to_shapes
 from shardwright.graph.liveness import needed_nodes
 from shardwright.graph.shapes.inference import infer_shapes
 from shardwright.graph.values import DEFAULT_SIZE, dims
@@ -28,6 +29,18 @@ class Prepared:
     model: ir.Model
     sizes: dict[str, int]
     """What each symbol counts as in costs."""
+    interface: dict[ir.Value, ir.Shape | None]
+    """The source's inputs with their shapes, those that have become weights included."""
+
+    def restore_interface(self) -> None:
+        """Make inputs again of those that have defaults."""
+        inputs = self.model.graph.inputs
+        if len(inputs) < len(self.interface):
+            inputs.clear()
+            inputs.extend(self.interface)
+            for value, shape in self.interface.items():
+                value.shape = shape
+            infer_shapes(self.model)
 
     @cached_property
     def rules(self) -> dict[ir.Node, FactorRule]:
@@ -39,6 +52,7 @@ def prepare(source: ModelLike, given: DimSizes | None = None) -> Prepared:
     """Load a model for splitting. An input that has a default becomes a weight."""
     model = load_as_onnx(source)
     graph = model.graph
+    interface = {value: value.shape for value in graph.inputs}
     inputs = [value for value in graph.inputs if not value.is_initializer()]
     old = model.opset_imports.setdefault("", _OLDEST_OPSET) < _OLDEST_OPSET
     if model.functions or old or len(inputs) < len(graph.inputs):
@@ -50,6 +64,8 @@ def prepare(source: ModelLike, given: DimSizes | None = None) -> Prepared:
 
             convert_opset(model, _OLDEST_OPSET)
         infer_shapes(model)
+    fit_to_shapes(model)
     names = [name for value in inputs for size in dims(value) or () for name in symbols(size)]
     check_dims(given, names)
-    return Prepared(model, {name: ends((given or {}).get(name, DEFAULT_SIZE))[1] for name in names})
+    sizes = {name: ends((given or {}).get(name, DEFAULT_SIZE))[1] for name in names}
+    return Prepared(model, sizes, interface)

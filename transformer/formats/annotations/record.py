@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError
 from shardwright.graph.nodes import all_values, bodies
-from shardwright.graph.values import ANY_STAGE, MESH, SHARDING, STAGE, sharding_of, stage_of
+from shardwright.graph.values import ANY_STAGE, MESH, REASON, SHARDING, STAGE, sharding_of, stage_of
 from shardwright.sharding.mesh import PIPELINE_AXIS, Mesh
 from shardwright.sharding.sizes import parse_size
 from shardwright.sharding.spec import format_spec, parse_spec
@@ -20,7 +20,6 @@ from shardwright.sharding.tensor import Sharding
 
 KEY = "shardwright.annotations"
 VERSION = 1
-REASON = "shardwright.reason"
 
 
 class _Entry(msgspec.Struct, omit_defaults=True):

@@ -10,7 +10,7 @@ from shardwright.formats.annotations import record
 from shardwright.formats.annotations.foreign import read_foreign
 from shardwright.formats.annotations.native import fixed_stage, node_specs, write_native
 from shardwright.graph.nodes import all_graphs, all_values
-from shardwright.graph.values import MESH, SHARDING, STAGE, mesh_of
+from shardwright.graph.values import MESH, REASON, SHARDING, STAGE, mesh_of
 from shardwright.sharding.mesh import Mesh
 
 PROBLEM = "shardwright.annotation_problem"
@@ -105,7 +105,7 @@ def _clear_meta(model: ir.Model) -> None:
     for graph in all_graphs(model):
         for value in all_values(graph):
             value.meta.pop(SHARDING, None)
-            value.meta.pop(record.REASON, None)
+            value.meta.pop(REASON, None)
         for node in graph:
             node.meta.pop(STAGE, None)
 
