@@ -130,6 +130,10 @@ def forms(test):
     for value in [value for value in stored.graph.input if value.name in settings]:
         stored.graph.input.remove(value)
         stored.graph.initializer.append(onnx.numpy_helper.from_array(feeds[value.name], value.name))
+    try:
+        session(stored)
+    except Exception:  # onnx's inference refuses some settings that the op takes at run time.
+        return [replace(case, form="given")]
     rest = {name: feed for name, feed in feeds.items() if name not in settings}
     return [replace(case, form="given"), replace(case, form="stored", model=stored, feeds=rest)]
 

@@ -230,6 +230,12 @@ def _affine_grid(node: ir.Node) -> list[Dims]:
     return [(needed(node.inputs[0])[0], *image, len(image))]
 
 
+@result_sizes("MelWeightMatrix")
+def _mel_weights(node: ir.Node) -> list[Dims]:
+    bins, length = ((listed(node, name) or [])[0] for name in ("num_mel_bins", "dft_length"))
+    return [(as_size(length // 2 + 1), as_size(bins))]
+
+
 @result_sizes("Unique")
 def _unique(node: ir.Node) -> list[Dims]:
     source, count = needed(node.inputs[0]), sz.unknown()
