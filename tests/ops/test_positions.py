@@ -92,3 +92,15 @@ def test_recurrent_layers_split_by_batch_and_direction(op, gates, shard):
     weights = {"w": (2, 5 * gates, 3), "r": (2, 5 * gates, 5), "b": (2, 10 * gates)}
     for parts in split_both_ways(text, shard, 3, [1, 4], **weights):
         assert kinds(parts) == []
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "step"), [(0, 99, 2), (1, -1, 3), (5, 7, 4), (-1, -99, -1)]
+)
+@pytest.mark.parametrize("shard", [{"x": "_, d"}, {"y": "_, d"}])
+def test_slices_with_steps(start, end, step, shard):
+    text = "(float[3,N] x) => (y) { y = Slice(x, starts, ends, axes, steps) }"
+    bounds = {"starts": [1, start], "ends": [3, end], "axes": [0, 1], "steps": [1, step]}
+    weights = {name: np.array(value) for name, value in bounds.items()}
+    for parts in split_both_ways(text, shard, 3, [1, 2, 6, 13], **weights):
+        assert step < 0 or "all_gather" not in kinds(parts)

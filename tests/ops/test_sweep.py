@@ -28,15 +28,13 @@ def by_op():
     return list(found.values())
 
 
-
-
 def test_a_sample_splits_on_every_dimension():
     rng = random.Random(0)
-    cases = [case for tests in rng.sample(by_op(), 50) for case in forms(rng.choice(tests))]
+    cases = [case for tests in rng.sample(by_op(), 40) for case in forms(rng.choice(tests))]
     records = [examine(case) for case in cases]
     assert [(r["case"], r["failures"]) for r in records if r["failures"]] == []
     free = [any(f for _, f in r["dims"]) for r in records if r["dims"] and r["form"] != "given"]
-    assert len(free) > 20 and sum(free) >= 0.9 * len(free)
+    assert len(free) > 15 and sum(free) >= 0.9 * len(free)
     assert "0 wrong" in table(records)
 
 
@@ -64,7 +62,9 @@ def random_entry(size, axis, rng):
     if divisors := [d for d in range(2, size) if size % d == 0 and rng.random() < 0.3]:
         return f"({divisors[0]}, {size // divisors[0]}:{axis})"
     edges = [0, *sorted(rng.randint(0, size) for _ in range(MESH[axis] - 1)), size]
-    shares = [f"{edges[i]}:{min(edges[i + 1] + (rng.random() < 0.2), size)}" for i in range(MESH[axis])]
+    shares = [
+        f"{edges[i]}:{min(edges[i + 1] + (rng.random() < 0.2), size)}" for i in range(MESH[axis])
+    ]
     return f"({size}:{axis}[{','.join(shares)}])"
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from shardwright.graph.nodes import operand, setting
+from shardwright.graph.shapes.sizes import einsum_labels
 from shardwright.graph.values import dims, ranked
 from shardwright.ops.factors import FactorRule, Label, signature
 from shardwright.ops.local import Local
@@ -48,16 +49,7 @@ def gemm_adding_its_bias_once(local: Local) -> Sequence[ir.Value]:
 
 @factors("Einsum")
 def einsum(node: ir.Node) -> FactorRule:
-    inputs, arrow, output = setting(node, "equation").replace(" ", "").partition("->")
-    if not arrow:
-        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
-
-    def spelled(term: str, value: ir.Value | None) -> list[Label]:
-        before, _, after = term.partition("...")
-        return [*before, *range(len(before + after) - len(ranked(value)), 0), *after]
-
-    operands = [spelled(*pair) for pair in zip(inputs.split(","), node.inputs, strict=True)]
-    result = spelled(output, node.outputs[0])
+    operands, result = einsum_labels(node)
     summed = {label for labels in operands for label in labels} - set(result)
     each = [(index,) for index in range(len(operands))]
     return signature(node, operands, [result], reduced=summed, linear=each)

@@ -95,6 +95,18 @@ class Halo(Derived, frozen=True):
         return layout_of([[tabulated(count, major.axes, in_proportion)]])
 
 
+class Windows(Halo, frozen=True):
+    """The input of a sliding window."""
+
+    reach: int
+    stride: int
+    before: Size
+
+    def reads(self, start: Size, stop: Size) -> Range:
+        last = (stop - 1) * self.stride
+        return start * self.stride - self.before, last - self.before + self.reach
+
+
 def _numbers(ends: Range) -> StaticRange:
     return sz.evaluate(ends[0], {}), sz.evaluate(ends[1], {})
 

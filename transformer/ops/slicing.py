@@ -10,6 +10,7 @@ from shardwright.graph.nodes import axis
 from shardwright.graph.shapes.sizes import slice_ranges
 from shardwright.graph.values import ranked
 from shardwright.ops.factors import Entry, FactorRule, Label, Parts, signature
+from shardwright.ops.halo import Windows, halo_ranges
 from shardwright.ops.local import Local
 from shardwright.ops.registry import factors, local_form
 from shardwright.sharding import sizes as sz
@@ -57,25 +58,32 @@ def slice_(node: ir.Node) -> FactorRule:
     source: list[Entry] = list(range(len(shape)))
     result = source.copy()
     sizes: dict[Label, Size] = {}
-    plain = all(step == 1 and sz.is_known(a) and sz.is_known(n) for a, n, step in ranges.values())
-    for along, (first, count, _) in ranges.items():
-        if not plain or not sz.is_known(shape[along]):
+    plain = all(sz.is_known(bound) for bounds in ranges.values() for bound in bounds)
+    plain = plain and all(sz.at_most(1, step) for _, _, step in ranges.values())
+    for along, (first, count, step) in ranges.items():
+        if not plain or not sz.is_known(shape[along]) or not isinstance(step, int):
             source[along] = result[along] = None
-            continue
-        pieces: dict[Label, Size] = {f"before{along}": first, along: count}
-        pieces[f"after{along}"] = shape[along] - first - count
-        sizes |= pieces
-        source[along] = Parts.of(label for label in pieces if pieces[label] != 0 or label == along)
+        elif step > 1:
+            source[along] = Windows(along, shape[along], count, 1, step, -first)
+        else:
+            pieces: dict[Label, Size] = {f"before{along}": first, along: count}
+            pieces[f"after{along}"] = shape[along] - first - count
+            sizes |= pieces
+            source[along] = Parts.of(f for f in pieces if pieces[f] != 0 or f == along)
     return signature(node, [source], [result], sizes=sizes, dropped=sizes, linear=[(0,)])
 
 
 @local_form("Slice")
 def slice_the_share(local: Local) -> Sequence[ir.Value]:
-    ranges = slice_ranges(local.node)
-    if not any(local.operands[0].dims[along] for along in ranges):
+    ranges, split, halos = slice_ranges(local.node), local.operands[0].dims, halo_ranges(local)
+    if not any(split[along] or along in halos for along in ranges):
         return local.copy()
-    split = local.operands[0].dims
-    starts = [local.length(f"before{i}") if split[i] else ranges[i][0] for i in ranges]
-    stops = [start + local.shape()[along] for along, start in zip(ranges, starts, strict=True)]
-    sizes = local.device.sizes
-    return local.copy([local.input(0), sizes(starts), sizes(stops), sizes(list(ranges))])
+    bounds = []
+    for along, (first, _, step) in ranges.items():
+        if along in halos:
+            (start, _), (held, _) = halos[along]
+            first += start * step - held
+        elif split[along]:
+            first = local.length(f"before{along}")
+        bounds.append((first, first + local.shape()[along] * step, along, step))
+    return local.copy([local.input(0), *map(local.device.sizes, zip(*bounds, strict=True))])

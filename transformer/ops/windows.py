@@ -11,24 +11,12 @@ from shardwright.graph.nodes import NotConstant, setting
 from shardwright.graph.shapes.windows import kernel_settings, pads_as_specified, slidings
 from shardwright.graph.values import ranked
 from shardwright.ops.factors import Entry, FactorRule, Label, signature
-from shardwright.ops.halo import Halo, cropped, halo_ranges
+from shardwright.ops.halo import Halo, Windows, cropped, halo_ranges
 from shardwright.ops.local import Local, identity
 from shardwright.ops.registry import factors, local_form
 from shardwright.sharding import sizes as sz
 from shardwright.sharding.layout import Range
 from shardwright.sharding.sizes import Size
-
-
-class Windows(Halo, frozen=True):
-    """The input of a sliding window."""
-
-    reach: int
-    stride: int
-    before: Size
-
-    def reads(self, start: Size, stop: Size) -> Range:
-        last = (stop - 1) * self.stride
-        return start * self.stride - self.before, last - self.before + self.reach
 
 
 class Spread(Halo, frozen=True):

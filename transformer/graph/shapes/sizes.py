@@ -83,6 +83,30 @@ def _matmul(node: ir.Node) -> list[Dims]:
     return [broadcast_shapes([a[:-2], b[:-2]]) + a[-2:-1] + b[1:][-1:]]
 
 
+def einsum_labels(node: ir.Node) -> tuple[list[list[str | int]], list[str | int]]:
+    """The subscripts of each operand and of the result. An ellipsis counts back from -1."""
+    inputs, arrow, output = setting(node, "equation").replace(" ", "").partition("->")
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    operands: list[list[str | int]] = []
+    for term, value in zip(inputs.split(","), node.inputs, strict=True):
+        before, _, after = term.partition("...")
+        operands.append([*before, *range(len(before + after) - len(needed(value)), 0), *after])
+    elided = sorted({label for labels in operands for label in labels if isinstance(label, int)})
+    before, ellipsis, after = output.partition("...")
+    return operands, [*before, *(elided if ellipsis else ()), *after]
+
+
+@result_sizes("Einsum")
+def _einsum(node: ir.Node) -> list[Dims | None]:
+    operands, result = einsum_labels(node)
+    sizes: dict[str | int, Size] = {}
+    for labels, value in zip(operands, node.inputs, strict=True):
+        for label, size in zip(labels, needed(value), strict=True):
+            sizes[label] = sz.broadcast(sizes.get(label, 1), size)
+    return [tuple(sizes[label] for label in result) if sizes.keys() >= set(result) else None]
+
+
 @result_sizes("Expand")
 def _expand(node: ir.Node) -> list[Dims]:
     target = tuple(map(as_size, listed(node, "shape") or ()))
