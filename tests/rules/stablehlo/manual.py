@@ -1,0 +1,41 @@
+"""Writes the table of ops in docs/stablehlo.md: python -m tests.rules.stablehlo.manual"""
+
+from pathlib import Path
+
+import shardwright.rules.stablehlo.lowering  # noqa: F401  # it fills the table
+from shardwright.formats.stablehlo.bindings import chlo, stablehlo
+from shardwright.rules.stablehlo.to_onnx.registry import LOWERINGS
+
+PAGE = Path(__file__).parents[3] / "docs/stablehlo.md"
+MARK = "<!-- The rest is written by `python -m tests.rules.stablehlo.manual`. -->\n"
+
+BEFORE_LOWERING = {
+    "stablehlo.composite": "Its decomposition, or the CHLO op that it names",
+    "stablehlo.tuple": "Its elements, where it is taken apart or returned",
+    "stablehlo.get_tuple_element": "Its elements, where it is taken apart or returned",
+}
+
+
+def _listed(names):
+    return ", ".join(f"`{name.removeprefix('stablehlo.')}`" for name in sorted(names))
+
+
+def table():
+    docs = {name: lowering.doc for name, lowering in LOWERINGS.items()} | BEFORE_LOWERING
+    rows = {}
+    for name, doc in sorted(docs.items(), key=lambda item: item[0].split(".")[::-1]):
+        rows.setdefault(doc, []).append(name)
+    classes = [*vars(stablehlo).values(), *vars(chlo).values()]
+    defined = {getattr(kind, "OPERATION_NAME", None) for kind in classes}
+    refused = defined - {None, "stablehlo.return", *docs}
+    lines = [f"| {_listed(names)} | {doc} |" for doc, names in rows.items()]
+    header = ["", "| Op | Becomes |", "| --- | --- |"]
+    return "\n".join([*header, *lines, "", f"Refused: {_listed(refused)}.", ""])
+
+
+def page():
+    return PAGE.read_text().partition(MARK)[0] + MARK + table()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
