@@ -1,6 +1,6 @@
 """Small transformers with random weights, laid out as real exports are.
 
-python -m models.tiny model.onnx
+python -m models.tiny model.onnx [in.npz]
 """
 
 from __future__ import annotations
@@ -142,3 +142,5 @@ if __name__ == "__main__":
     target = Path(sys.argv[1])
     target.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(transformer(layers=4, width=128, heads=8, vocabulary=1001), target)
+    for inputs in sys.argv[2:]:
+        np.savez(inputs, **tokens(batch=2, seq=16))

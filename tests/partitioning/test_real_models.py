@@ -42,7 +42,8 @@ def test_it_splits_unaided(name, devices, tmp_path):
         source.parent.glob("model.onnx*")
     )
     assert share <= LARGEST_SHARE[devices]
-    assert (count := len(done.json["collectives"])) <= 2 * LAYERS[name] + 3
+    count = len(done.json["collectives"])
+    assert count <= 2 * LAYERS[name] + 3
     assert all(ort.InferenceSession(segment).get_outputs() for segment in out.glob("*/*.onnx"))
     errors = []
     with sw.Session(out, threads=1) as session:

@@ -14,7 +14,7 @@ from shardwright.formats.onnx_reader import EXTERNAL, replace_tensors, tensors
 from shardwright.formats.weights import DataWriter
 from shardwright.formats.wire import write_with_weights
 from shardwright.graph.nodes import all_graphs
-from shardwright.graph.values import DECLARED, SMALL
+from shardwright.graph.values import DECLARED, SMALL, stored
 
 LARGEST_FILE = 2**31 - 2**26
 """Bytes of weights that fit in one protobuf message, with room for the graph."""
@@ -90,5 +90,17 @@ def _restore_interface(model: ir.Model) -> None:
     for value in graph.outputs:
         if value.shape is None:
             value.shape = value.meta.get(DECLARED)
+    for node in graph if model.opset_imports.get("", 9) < 9 else ():
+        # Before opset 9 the standard lets a Constant node hold only floats.
+        tensor = stored(value := node.outputs[0])
+        if (
+            tensor is not None
+            and not tensor.dtype.is_floating_point()
+            and not value.is_graph_output()
+        ):
+            initializer = ir.val(value.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
+            value.replace_all_uses_with(initializer)
+            graph.remove(node)
+            graph.register_initializer(initializer)
     if model.ir_version < 4:
         graph.inputs.extend([v for v in graph.initializers.values() if not v.is_graph_input()])

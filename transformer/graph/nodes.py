@@ -17,6 +17,7 @@ RANDOM_OPS = frozenset(
         *("Bernoulli", "Multinomial"),
     }
 )
+_GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 class NotConstant(Exception):
@@ -97,12 +98,11 @@ def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
     """A node's subgraphs."""
-    found = []
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            found.append(attribute.as_graph())
-        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
-            found.extend(attribute.as_graphs())
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.data.values():  # a plain dict, several times as fast
+        if attribute.type in _GRAPH_TYPES and not attribute.is_ref():
+            graphs = attribute.value
+            found += graphs if attribute.type == ir.AttributeType.GRAPHS else [graphs]
     return found
 
 

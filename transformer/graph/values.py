@@ -117,11 +117,12 @@ def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
         return None if value.is_graph_input() else value.const_value
     if node.op_type != "Constant" or node.domain or len(node.attributes) != 1:
         return None
-    (attribute,) = node.attributes.values()
+    (attribute,) = node.attributes.data.values()
     if attribute.is_ref() or attribute.name == "sparse_value":
         return None
     if attribute.name == "value":
-        return attribute.as_tensor()
+        tensor: ir.TensorProtocol = attribute.value  # as_tensor() checks a protocol: 50 µs
+        return tensor
     array = np.array(attribute.value, _CONSTANT_TYPES[attribute.name.removesuffix("s")])
     return ir.StringTensor(array) if array.dtype.kind == "S" else ir.Tensor(array)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from shardwright.graph.nodes import is_random, reads
+from shardwright.graph.values import stored
 from shardwright.partitioning.items import Block, Joins, Nested
 
 
@@ -46,7 +47,7 @@ def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     """The tensor that each segment that reads a value gets as an initializer."""
     if (node := value.producer()) is None:
         return value.const_value
-    return node.attributes["value"].as_tensor() if node.op_type == "Constant" else None
+    return stored(value) if node.op_type == "Constant" else None
 
 
 def cut(block: Block) -> list[Piece]:
@@ -82,7 +83,7 @@ def cut(block: Block) -> list[Piece]:
     live = []
     for node in reversed(operands):
         uses = [first_use[value] for value in node.outputs if value in first_use]
-        if uses and node.op_type != "Constant":
+        if uses and stored_tensor(node.outputs[0]) is None:
             at = position[node] = min(uses) if node in constant else position[node]
             live.append(node)
             for value in operands[node]:
