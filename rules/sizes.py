@@ -55,6 +55,24 @@ def change_dims(model: ir.Model, fixed: Mapping[str, int], renamed: Mapping[str,
         infer_shapes(model)
 
 
+def restore_output_sizes(model: ir.Model, source: ir.Model, fixed: Mapping[str, int]) -> None:
+    """Where an output's size cannot be inferred, state the number that the source gives it.
+
+    Call this last: a declared size may be stale, so nothing should be derived from it.
+    """
+    for value, original in zip(model.graph.outputs, source.graph.outputs, strict=False):
+        sizes, labels = dims(value), _labels(original)
+        if sizes is None or labels is None or value.shape is None or len(sizes) != len(labels):
+            continue
+        stated = [fixed.get(label) if isinstance(label, str) else label for label in labels]
+        value.shape = ir.Shape(
+            [
+                dim if number is None or number < 0 or sz.is_known(size) else int(number)
+                for size, dim, number in zip(sizes, value.shape, stated, strict=True)
+            ]
+        )
+
+
 def _symbols(value: ir.Value) -> list[str | None]:
     return [sz.symbol_name(size) for size in dims(value) or [0] * len(value.shape or ())]
 

@@ -60,7 +60,7 @@ def convert(
     import msgspec
 
     from shardwright.api.converting import convert_with_record, sizes_to_compare_at
-    from shardwright.api.delivering import save_validated
+    from shardwright.api.vouching import save_converted
     from shardwright.dimensions import parse_dims
     from shardwright.files import check_output
 
@@ -83,7 +83,7 @@ def convert(
         dims=dims,
     )
     with json_on_mismatch(json), _way_out(float16):
-        report = save_validated(
+        report = save_converted(
             model,
             result.model,
             output,

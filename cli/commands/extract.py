@@ -37,7 +37,7 @@ def extract(
 ) -> None:
     """Cut out the part of a model between values. What else it needs becomes an input."""
     from shardwright.api.converting import extract_with_record
-    from shardwright.api.excerpting import save_extracted
+    from shardwright.api.vouching import save_extracted
     from shardwright.dimensions import parse_dims
     from shardwright.files import check_output
 

@@ -43,6 +43,11 @@ def test_the_other_sizes_stay_symbolic():
         assert_close(reference(fixed, feeds), reference(model, feeds))
 
 
+def test_an_output_that_cannot_be_inferred_is_fixed_by_its_name():
+    text = "(float[n,3] x, int64[2] s) => (float[n,3] y) { y = Reshape(x, s) }"
+    assert shapes(to_proto(sw.convert(parse(text), fix_dim={"n": 2})))[-1] == [2, 3]
+
+
 def test_names_can_be_swapped():
     swapped = to_proto(sw.convert(heads(), rename_dim={"batch": "seq", "seq": "batch"}))
     assert shapes(swapped)[:2] == [["seq", "batch", 8], ["seq", "batch", 2, 4]]
@@ -87,6 +92,15 @@ def test_the_command_combines_options_and_validates(tmp_path):
     assert outcome.json["validation"]["passed"]
     assert shardwright("convert", source, "-o", tmp_path / "out.onnx").code == 2
     assert shardwright("convert", source, "-o", tmp_path / "out.onnx", "--force").code == 0
+
+
+def test_a_source_that_onnxruntime_refuses_is_compared_with_onnx_reference(tmp_path):
+    model = parse("(float[2,3] x) => (float[2,3] y) { y = Add<broadcast=1>(x, w) }", 6, w=(3,))
+    onnx.save(model, source := tmp_path / "model.onnx")
+    outcome = shardwright("convert", source, "-o", tmp_path / "out.onnx", "--opset", 13)
+    assert outcome.code == 0 and "onnx.reference" in outcome.out, outcome.err
+    feeds, w = random_feeds(model), onnx.numpy_helper.to_array(model.graph.initializer[0])
+    assert_close(reference(tmp_path / "out.onnx", feeds), [feeds["x"] + w])
 
 
 def test_text_and_back_keeps_the_versions_and_the_numbers(tmp_path):

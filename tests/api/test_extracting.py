@@ -4,7 +4,7 @@ import pytest
 
 import shardwright as sw
 from models import large
-from shardwright.api import excerpting
+from shardwright.api import vouching
 from shardwright.formats.onnx_writer import to_proto
 from tests.support import assert_close, parse, random_feeds, reference, shardwright
 
@@ -112,10 +112,18 @@ def test_a_value_inside_a_branch_is_refused():
 
 @pytest.mark.parametrize("limit", [0, 1 << 31])
 def test_one_layer_takes_only_its_own_weights(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(excerpting, "_LARGE", limit)
+    monkeypatch.setattr(vouching, "_LARGE", limit)
     source = large.build(tmp_path / "model.onnx", 4 * 32 * 16**2, width=16)
     outcome = shardwright("extract", source, "--module", "layers.2", "-o", tmp_path / "part.onnx")
     assert outcome.code == 0, outcome.err
     assert ("generated inputs" in outcome.out) == (limit == 0)
     assert (tmp_path / "part.onnx.data").stat().st_size == 32 * 16**2
     assert_is_part(onnx.load(tmp_path / "part.onnx"), onnx.load(source))
+
+
+def test_a_rank_that_cannot_be_inferred_is_taken_from_the_source():
+    text = """(float[n,6] x, int64[k] s) => (float[a,b] y) <float[a,b] h> {
+        h = Reshape(x, s)  y = Neg(h) }"""
+    part = to_proto(sw.extract(parse(text), "h"))
+    onnx.checker.check_model(part, full_check=True)
+    assert reference(part, {"h": np.float32([[1, -2]])})[0].tolist() == [[-1, 2]]

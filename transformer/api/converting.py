@@ -14,9 +14,10 @@ from shardwright.dimensions import DimSizes, ends
 from shardwright.errors import ShardwrightError
 from shardwright.formats.onnx_reader import EXTERNAL
 from shardwright.graph.extraction import named_region
+from shardwright.graph.nodes import all_values
 from shardwright.rules.ir_versions import convert_ir_version
 from shardwright.rules.opsets import convert_opset
-from shardwright.rules.sizes import change_dims
+from shardwright.rules.sizes import change_dims, restore_output_sizes
 
 if TYPE_CHECKING:
     from shardwright.validation.recorded import Recordings
@@ -83,9 +84,10 @@ def convert_with_record(
     fixed, renamed, keep = fix_dim or {}, rename_dim or {}, _listed(keep_float32)
     if keep and not float16:
         raise ShardwrightError("--keep-float32 does nothing without --float16. Add that.")
+    loaded = load(source)
     if opset is None and ir_version is None and not (fixed or renamed or float16):
-        return Conversion(load(source))
-    model = load_as_onnx(source)
+        return Conversion(loaded)
+    model = load_as_onnx(loaded)
     result = Conversion(model)
     if fixed or renamed:
         change_dims(model, fixed, renamed)
@@ -93,6 +95,7 @@ def convert_with_record(
     if float16:
         free = {renamed.get(k, k): size for k, size in (dims or {}).items() if k not in fixed}
         result.float16 = halve(model, keep, measure=find_overflows, inputs=inputs, dims=free)
+    restore_output_sizes(model, loaded, fixed)
     return result
 
 
@@ -147,8 +150,14 @@ def extract_with_record(
     module: str | Sequence[str] = (),
 ) -> Extraction:
     """`extract`, with the inputs that it added."""
-    model = load_as_onnx(source)
+    loaded = load(source)
+    model = load_as_onnx(loaded)
     region, added = named_region(model, _listed(inputs), _listed(outputs), _listed(module))
+    # A file's inputs and outputs need a rank. Where none can be inferred, the source may state one.
+    declared = {value.name: value.shape for value in all_values(loaded.graph)}
+    for value in (*region.inputs, *region.outputs):
+        if value.shape is None:
+            value.shape = declared.get(value.name)
     return Extraction(region.to_model(model), [value.name or "" for value in added])
 
 

@@ -85,6 +85,14 @@ def halve(
     movable = half_operands(model, ())
     record.kept_float32 = [Kept(n.name, n.op_type, reasons[n]) for n in movable if n in reasons]
     record.converted_nodes = len(movable) - len(record.kept_float32)
+    defaults = [
+        v for v in model.graph.inputs if v.is_initializer() and v.dtype == ir.DataType.FLOAT
+    ]
+    if defaults:
+        record.notes.append(
+            f"{len(defaults):,} weights, such as {defaults[0].name!r}, are also inputs, "
+            "and so stay float32. Export it without them as inputs to halve them."
+        )
     to_float16(model, reasons)
     return record
 

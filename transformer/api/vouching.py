@@ -1,23 +1,60 @@
-"""Writing a part of a model only if it gives the values that the whole model computes."""
+"""Choosing what a converted or extracted model is compared with before it is written."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
 from shardwright.api.delivering import save_validated
-from shardwright.api.models import ModelLike, load_as_onnx
+from shardwright.api.models import ModelLike, load, load_as_onnx
 from shardwright.dimensions import DimSizes
 from shardwright.errors import ShardwrightError
 from shardwright.files import PathLike
+from shardwright.formats.onnx_writer import to_proto
 from shardwright.graph.nodes import all_values, is_random
 from shardwright.graph.regions import Regions
 from shardwright.graph.values import nbytes
 from shardwright.validation.results import Report, ValidationFailed
 
+if TYPE_CHECKING:
+    from shardwright.validation.sessions import Values
+
 _LARGE = 1 << 31
 """Bytes of weights past which running a model up to a part costs far more than cutting it out."""
+
+
+def save_converted(
+    source: ModelLike, result: ir.Model, path: PathLike, **options: Any
+) -> Report | None:
+    """`save_validated`, with onnx.reference for a source that onnxruntime cannot load.
+
+    That is often why a model is converted.
+    """
+    if not options.get("validate", True):
+        return save_validated(source, result, path, **options)
+    from shardwright.validation.sessions import LoadFailed
+
+    try:
+        return save_validated(source, result, path, **options)
+    except LoadFailed as failure:
+        refusal = failure
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        evaluator = ReferenceEvaluator(to_proto(load(source)))
+    except Exception:  # It raises anything for a model that it cannot run either.
+        raise ShardwrightError(f"{refusal}\nTo convert it unchecked, use --no-validate.") from None
+
+    def expect(feeds: Values) -> Values:
+        return dict(zip(evaluator.output_names, evaluator.run(None, feeds), strict=True))
+
+    symbols = {str(d) for v in result.graph.inputs for d in v.shape or () if not isinstance(d, int)}
+    options["dims"] = {k: v for k, v in (options.get("dims") or {}).items() if k in symbols}
+    report = save_validated(source, result, path, expect=expect, **options)
+    assert report is not None
+    report.notes.append("onnxruntime cannot load the source, so the reference was onnx.reference.")
+    return report
 
 
 def save_extracted(
