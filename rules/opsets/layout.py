@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from shardwright.graph.builder import Builder, copy_attribute
 from shardwright.graph.values import constant, contents, dims, stored
 from shardwright.rules.opsets.form import Blocked, Form, Results, down_from, up_to
 from shardwright.sharding import sizes as sz
@@ -285,5 +286,20 @@ def _triangle_by_mask(form: Form) -> ir.Value:
 
 
 @up_to(9, "Scan")
-def _no_batch_axis(form: Form) -> None:
-    raise Blocked("it no longer has a batch axis")
+def _scan_each_row(form: Form) -> Results:
+    """Scan lost its batch axis: a second Scan passes along that."""
+    op, (lengths, *operands) = form.op, form.node.inputs
+    if lengths is not None:
+        raise Blocked("it no longer has sequence_lens")
+    rows = [ir.Value(name=op.names.fresh("row"), type=x.type) for x in operands if x is not None]
+    count, inner = len(form.node.outputs), Builder({**op.opsets, "": form.target}, op.names)
+    results = inner.Scan(
+        *rows,
+        body=copy_attribute(form.node.attributes["body"]),
+        num_scan_inputs=form.known("num_scan_inputs"),
+        scan_input_directions=form.known("directions"),
+        outputs=count,
+    )
+    body = ir.Graph(rows, results, nodes=inner.nodes, name=op.names.fresh("each_row"))
+    op.opsets[""] = form.target
+    return op.Scan(*operands, body=body, num_scan_inputs=len(rows), outputs=count)

@@ -89,12 +89,13 @@ def test_saving_twice_gives_the_same_bytes(tmp_path, external_data):
     assert contents(output.parent) == first
 
 
-@pytest.mark.parametrize("options", [*STORAGE, ["--opset", 13]])
-def test_converting_over_the_source_keeps_the_weights(tmp_path, options):
+@pytest.mark.parametrize("external_data", [None, True, False])
+def test_saving_over_the_source_keeps_the_weights(tmp_path, external_data):
     path, feeds, expected = with_external_data(tmp_path)
     loaded = sw.load(path)
     for _ in range(2):
-        assert_close(reference(convert(path, path, *options), feeds), expected, 0)
+        sw.save(sw.convert(path, opset=13), path, external_data=external_data)
+        assert_close(reference(path, feeds), expected, 0)
     assert (tmp_path / "model.onnx.data").stat().st_size == 40 * 40 * 4
     sw.save(loaded, tmp_path / "earlier.onnx")
     assert_close(reference(tmp_path / "earlier.onnx", feeds), expected, 0)
@@ -108,11 +109,12 @@ def test_a_renamed_source_does_not_lose_its_data_file(tmp_path):
     assert_close(reference(renamed, feeds), expected, 0)
 
 
-def test_a_failed_conversion_leaves_the_source_alone(tmp_path):
+@pytest.mark.parametrize("call", [["convert", "--float16"], ["extract", "--to", "y"]])
+def test_a_command_does_not_replace_its_source(tmp_path, call):
     path, _, _ = with_external_data(tmp_path)
     before = contents(tmp_path)
-    outcome = shardwright("convert", path, "-o", path, "--force", "--float16", "--rtol", 1e-9)
-    assert outcome.code == 1 and contents(tmp_path) == before
+    outcome = shardwright(*call, path, "-o", path, "--force")
+    assert outcome.code == 2 and contents(tmp_path) == before
 
 
 def test_weights_too_large_for_one_file_go_outside_unasked(tmp_path, monkeypatch):

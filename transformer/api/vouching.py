@@ -10,7 +10,8 @@ from shardwright.api.delivering import save_validated
 from shardwright.api.models import ModelLike, load, load_as_onnx
 from shardwright.dimensions import DimSizes
 from shardwright.errors import ShardwrightError
-from shardwright.files import PathLike
+from shardwright.files import PathLike, check_apart
+from shardwright.formats.onnx_reader import SOURCE_FILES
 from shardwright.formats.onnx_writer import to_proto
 from shardwright.graph.nodes import all_values, is_random
 from shardwright.graph.regions import Regions
@@ -78,6 +79,7 @@ def save_extracted(
             reference, part, path, force=force, external_data=external_data, **options
         )
 
+    check_apart(path, part.graph.meta.get(SOURCE_FILES, ()))
     if not validate:
         return save(source, validate=False)
     from shardwright.api.validating import sample_values

@@ -104,6 +104,15 @@ def test_a_zero_in_a_reshape_stays_a_size(rows):
     assert_close(reference(converted(model, 13), feeds), reference(model, feeds))
 
 
+def test_the_batched_scan_of_opset_8_goes_row_by_row():
+    text = """(float[2,3] s, float[2,4,3] x) => (float[2,3] z, float[2,4,3] y) {
+        z, y = Scan<num_scan_inputs=1, directions=[1], body=step (float[3] a, float[3] e)
+            => (float[3] c, float[3] d) { c = Sub(e, a)  d = Tanh(c) }>("", s, x) }"""
+    model = parse(text, 8)
+    feeds = random_feeds(model)
+    assert_close(reference(converted(model, 13), feeds), reference(model, feeds))
+
+
 def test_layer_norm_survives_a_large_mean():
     model = parse("(float[2,8] x) => (float[2,8] y) { y = LayerNormalization(x, w) }", w=(8,))
     x = random_feeds(model)["x"] + np.float32(3000)
