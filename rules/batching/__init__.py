@@ -1,0 +1,1 @@
+"""Running a model that takes one example on many at once."""

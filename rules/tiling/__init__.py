@@ -1,0 +1,1 @@
+"""Matrix products over tiles, and weights quantized with one scale a tile."""
