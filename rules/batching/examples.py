@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -29,8 +30,14 @@ class Examples:
         """The number of examples."""
         self.count = count
         """The same, as an int64 vector of one element."""
-        self._made: dict[ir.Value, Held] = {}
-        self._forms: dict[tuple[ir.Value, int | None], ir.Value] = {}
+        self._made: ChainMap[ir.Value, Held] = ChainMap()
+        self._forms: ChainMap[tuple[ir.Value, int | None], ir.Value] = ChainMap()
+
+    def inside(self) -> Examples:
+        """The same for a subgraph, with a builder of its own. What it adds stays in there."""
+        inner = Examples(Builder(self.op.opsets, self.op.names), self.size, self.count)
+        inner._made, inner._forms = self._made.new_child(), self._forms.new_child()
+        return inner
 
     def __contains__(self, value: object) -> bool:
         return value in self._made

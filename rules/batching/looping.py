@@ -9,7 +9,6 @@ import onnx_ir as ir
 from shardwright.graph.builder import Builder
 from shardwright.graph.nodes import bodies, reads
 from shardwright.graph.values import dims, shape_of
-from shardwright.rewriting.scopes import nodes_in
 from shardwright.rules.batching.deriving import copy
 from shardwright.rules.batching.examples import Examples
 
@@ -35,7 +34,7 @@ def loop(
         made = copy(node, [own.get(value, value) for value in node.inputs], inner)
         made.name = node.name or made.name
         made.metadata_props.update(node.metadata_props)
-        for nested in (nested for body in bodies(made) for nested in nodes_in(body)):
+        for nested in (nested for body in bodies(made) for nested in body.all_nodes()):
             for position, read in enumerate(nested.inputs):
                 if read in own:
                     nested.replace_input_with(position, own[read])

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import onnx_ir as ir
 
 from shardwright.graph import editing
 from shardwright.graph.nodes import bodies, is_random, reads, setting
 from shardwright.graph.values import CONTENTS, STAGE, contents, dims
+from shardwright.rules.batching.bodies import through_bodies
 from shardwright.rules.batching.deriving import elementwise, end_to_end
 from shardwright.rules.batching.examples import Examples, Held
 from shardwright.rules.batching.looping import loop
@@ -49,20 +51,13 @@ class Walk:
     def _at_once(self, node: ir.Node) -> bool:
         examples = self.examples
         tensors = [v for v in (*node.inputs, *node.outputs) if v is not None and v.name]
-        if bodies(node) or is_random(node) or any(dims(value) is None for value in tensors):
+        if any(dims(value) is None for value in tensors):
             return False
         if node.op_type in ("Shape", "Size") and not node.domain:
             self._share(node.outputs[0], self._shape(node))
             self._insert(node)
             return True
-        merged = any(v in examples and examples[v].axis is not None for v in tensors)
-        results = (
-            (end_to_end(node, examples, as_held=True) if merged else None)
-            or restated(node, examples)
-            or elementwise(node, examples)
-            or end_to_end(node, examples)
-        )
-        if results is None:
+        if (results := self._results(node)) is None:
             return False
         for value, held in zip(node.outputs, results, strict=True):
             if value.name:
@@ -71,6 +66,23 @@ class Walk:
             heir.name, heir.doc_string = node.name or heir.name, node.doc_string
         self._insert(node)
         return True
+
+    def _results(self, node: ir.Node) -> list[Held] | None:
+        examples = self.examples
+        if bodies(node):
+            looped: Counter[str] = Counter()
+            results = through_bodies(node, examples, partial(_batch_body, looped))
+            self.looped.update(looped if results else {})
+            return results
+        if is_random(node):
+            return None
+        merged = any(v and v in examples and examples[v].axis is not None for v in node.inputs)
+        return (
+            (end_to_end(node, examples, as_held=True) if merged else None)
+            or restated(node, examples)
+            or elementwise(node, examples)
+            or end_to_end(node, examples)
+        )
 
     def _shape(self, node: ir.Node) -> ir.Value:
         assert node.inputs[0] is not None
@@ -122,3 +134,10 @@ class Walk:
             self.examples[value] = Held(stack)
             if not is_regular(value):
                 self.ragged.append(value)
+
+
+def _batch_body(looped: Counter[str], body: ir.Graph, examples: Examples) -> bool:
+    walk = Walk(body, examples)
+    walk.run()
+    looped.update(walk.looped)
+    return not walk.ragged

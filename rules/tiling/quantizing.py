@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from shardwright.errors import ShardwrightError
 from shardwright.graph import editing
 from shardwright.graph.builder import Builder
+from shardwright.graph.names import Names
+from shardwright.graph.nodes import reads
 from shardwright.graph.values import SHARDING, describe, sharding_of, stored
 from shardwright.rules.tiling.choosing import Tiled
 from shardwright.sharding.tensor import Sharding
@@ -102,8 +104,19 @@ def _packed(integers: NDArray[np.int8], bits: int) -> ir.TensorProtocol:
     return ir.PackedTensor(pairs, ir.DataType.INT4, shape=integers.shape)
 
 
-def store(weight: Tiled, quantized: Quantized, op: Builder) -> None:
-    """Put the integers under the weight's name, and give its readers what they dequantize to."""
+def store(model: ir.Model, weights: Sequence[tuple[Tiled, Quantized]]) -> None:
+    """Put the integers under each weight's name, and give its readers what they dequantize to."""
+    # Dequantized just before it is read, a weight need not outlive a segment or cross a stage.
+    first_reader: dict[ir.Value, ir.Node] = {}
+    for graph in model.graphs():
+        for node in reversed(graph):
+            first_reader.update((value, node) for value in reads(node) if value.graph is graph)
+    op = Builder(model.opset_imports, Names.of(model))
+    for weight, quantized in weights:
+        _store(weight, quantized, first_reader[weight.value], op)
+
+
+def _store(weight: Tiled, quantized: Quantized, before: ir.Node, op: Builder) -> None:
     value, graph = weight.value, weight.value.graph
     assert isinstance(graph, ir.Graph) and value.name
     name = value.name
@@ -124,7 +137,7 @@ def store(weight: Tiled, quantized: Quantized, op: Builder) -> None:
         )
         scales.meta[SHARDING] = Sharding(tuple(counts), sharding.open)
         integers.meta[SHARDING] = restored.meta[SHARDING] = sharding
-    graph.insert_before(value.producer() or graph[0], op.take())
+    graph.insert_before(before, op.take())
     editing.move_uses(value, restored)
     editing.remove_if_unused([value])
     integers.name = name

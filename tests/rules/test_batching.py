@@ -210,6 +210,37 @@ def test_an_op_without_a_batched_form_loops(op):
     assert op in record.batched.looped and "Add" not in record.batched.looped
 
 
+STEERED = {
+    "if": """y = If(c) <then_branch = a () => (float[3,4] p) { p = Softmax<axis=0>(x) },
+        else_branch = b () => (float[3,4] q) { q = Neg(z) }>""",
+    "loop": """s, each = Loop(trips, c, z) <body = g (int64 i, bool on, float[3,4] h) =>
+            (bool still, float[3,4] next, float[4] row) {
+            still = Identity(on) t = Tanh(h) next = Add(t, x) row = Gather(next, i) }>
+        y = Mul(s, each)""",
+    "scan": """zero = ReduceSum<keepdims=0>(z) s, y = Scan(zero, x) <num_scan_inputs=1,
+        body = g (float h, float[4] row) => (float next, float[4] out) {
+            t = ReduceMax<keepdims=0>(row) next = Add(h, t) out = Mul(row, next) }>""",
+}
+
+
+@pytest.mark.parametrize("kind", STEERED)
+def test_control_flow_loops_only_if_the_examples_steer_it(kind):
+    text = f"(float[3,4] x, float[3,4] z, bool c) => (float[3,4] y) {{ {STEERED[kind]} }}"
+    model = parse(text, trips=np.int64(3))
+    examples = [random_feeds(model, seed) | {"c": np.array(True)} for seed in range(3)]
+    for names in subsets("xzc"):
+        looped = assert_stacks(model, names, examples=examples).batched.looped
+        assert bool(looped) == ("c" in names and kind != "scan")
+
+
+def test_a_loop_that_each_example_ends_for_itself():
+    text = """(float[2] x) => (float[2] y) { y = Loop(trips, on, x) <
+        body = g (int64 i, bool c, float[2] h) => (bool more, float[2] next) {
+            next = Add(h, h) t = ReduceL1<keepdims=0>(next) more = Less(t, limit) }> }"""
+    model = parse(text, trips=np.int64(9), on=np.array(True), limit=np.float32(9))
+    assert assert_stacks(model).batched.looped == {"Loop": 1}
+
+
 def test_each_example_draws_its_own_numbers():
     text = "(float[4] x) => (float[4] y) { r = RandomNormal<shape=[4]>() y = Add(x, r) }"
     (y,) = reference(proto(sw.batch(parse(text))), {"x": np.zeros((2, 4), np.float32)})
@@ -219,7 +250,7 @@ def test_each_example_draws_its_own_numbers():
 def test_outputs_that_are_inputs_constants_or_shared():
     text = """(float[2] x, float[2] z) => (float[2] x, float[2] w, float[2] n, float[2] y) {
         n = Neg(z) y = Add(x, n) }"""
-    assert_stacks(parse(text, w=(2,)), ["x"])
+    assert_stacks(parse(text.replace("n = Neg", "w = Constant<value=float[2] {1, 2}>() n = Neg")), ["x"])
 
 
 def test_an_old_opset_a_function_and_a_taken_name():
@@ -279,3 +310,10 @@ def test_real_models_equal_stacking(tmp_path, name, axis):
         feeds, calls = {k: v[:, 0] for k, v in feeds.items()}, calls[:, 0]
     assert_close(reference(tmp_path / "out.onnx", feeds), [calls])
     assert not record.batched.looped
+
+
+@pytest.mark.real
+def test_the_standard_node_tests():
+    from tests.rules.batching_sweep import sweep
+
+    assert not [(name, result) for name, result in sweep() if result.startswith("failed")]

@@ -15,8 +15,7 @@ from shardwright.api import models
 from shardwright.api.models import ModelLike
 from shardwright.dimensions import DimSizes
 from shardwright.errors import ShardwrightError
-from shardwright.graph.builder import Builder
-from shardwright.graph.names import Names, values_by_name, weight_aliases
+from shardwright.graph.names import values_by_name, weight_aliases
 from shardwright.graph.shapes.inference import infer_shapes
 from shardwright.graph.values import describe
 from shardwright.rewriting.driver import apply_rules
@@ -94,9 +93,7 @@ def tile_with_record(source: ModelLike, tiles: Tiles, *, bits: int | None = None
         reference = _with_weights(model, quantized)
     lines = [_line(w, aliases.get(w.value), quantized.get(w.value)) for w in weights]
     if bits:
-        op = Builder(model.opset_imports, Names.of(model))
-        for weight in weights:
-            store(weight, quantized[weight.value], op)
+        store(model, [(weight, quantized[weight.value]) for weight in weights])
     else:
         apply_rules(model, [tiling_rule(weights)])
     return Tiling(model, reference, lines, (before, model.opset_imports.get("")))

@@ -18,7 +18,9 @@ from shardwright.ops.registry import factors, local_form
 GATHERS = ("Gather", "GatherElements", "GatherND")
 SCATTERS = ("Scatter", "ScatterElements", "ScatterND")
 
-MASKABLE = {ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT32", "INT64", "UINT8")}
+MASKABLE = {
+    ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8", "INT32", "INT64")
+}
 """The types for which onnxruntime has a Where."""
 
 
