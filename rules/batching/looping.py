@@ -18,9 +18,11 @@ def loop(
 ) -> list[ir.Value]:
     """Those results of some nodes, stacked."""
     op = examples.op
-    inner = Builder(op.opsets, op.names, infer=False)
+    inner = Builder(op.opsets, op.names)
     index = ir.val(op.names.fresh("example"), ir.DataType.INT64, [])
     going = ir.val(op.names.fresh("going"), ir.DataType.BOOL, [])
+    start = inner.Unsqueeze(index, axes=[0])
+    stop = inner.Add(start, inner.constant([1]))
     own: dict[ir.Value | None, ir.Value] = {}
 
     def declare(new: ir.Value, old: ir.Value) -> ir.Value:
@@ -30,7 +32,9 @@ def loop(
     for node in nodes:
         for value in reads(node):
             if value in examples and value not in own:
-                own[value] = declare(inner.Gather(examples.stacked(value), index, axis=0), value)
+                # Not Gather: of each slice of strings, onnxruntime's copies only the first.
+                row = inner.Slice(examples.stacked(value), start, stop, [0])
+                own[value] = declare(inner.Squeeze(row, axes=[0]), value)
         made = copy(node, [own.get(value, value) for value in node.inputs], inner)
         made.name = node.name or made.name
         made.metadata_props.update(node.metadata_props)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import shardwright as sw
+from models import real
 from tests.indexing import OPS, concatenated, ints, random_indexing
 from tests.splitting import assert_same_when_split, kinds
 from tests.support import parse, random_feeds
@@ -95,3 +96,18 @@ def test_tensor_scatter_needs_no_collective(axis, mode):
     feeds = random_feeds(model) | {"at": np.array([2, 6 if mode == "circular" else 4])}
     parts = assert_same_when_split(model, feeds, mesh={"tp": 2}, shard={"x": on(axis, 4)})
     assert kinds(parts) == []
+
+
+@pytest.mark.parametrize("kind", ["float16", "int8", "uint8", "int64", "bool"])
+def test_tables_of_other_types(kind):
+    model = parse(f"({kind}[5,3] x, int64[4] i) => ({kind}[4,3] y) {{ y = Gather(x, i) }}")
+    parts = assert_same_when_split(model, mesh={"tp": 2}, shard={"x": "tp, _"})
+    assert kinds(parts) == ["all_gather" if kind == "bool" else "all_reduce"]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_real_masks_split_on_the_batch_without_collectives(name):
+    shard = dict.fromkeys(["input_ids", "attention_mask"], "dp, _")
+    parts = sw.partition(real.path(name), mesh={"dp": 2}, shard=shard)
+    assert kinds(parts) == [] and sw.validate(real.path(name), parts).passed

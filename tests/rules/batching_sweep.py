@@ -26,7 +26,9 @@ def outcome(case, names):
     calls = [case.feeds | {n: _varied(case.feeds[n], turn) for n in names} for turn in range(3)]
     try:
         source = session(case.model)
-        expected = [np.stack(each) for each in zip(*(source.run(None, c) for c in calls), strict=True)]
+        expected = [
+            np.stack(each) for each in zip(*(source.run(None, c) for c in calls), strict=True)
+        ]
     except Exception:
         return None
     try:

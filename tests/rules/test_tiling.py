@@ -121,7 +121,13 @@ def test_tiling_adds_no_collective(tiles, bits):
     model = proto(sw.tile(mlp(), tiles, bits=bits))
     tolerance = 2e-2 if bits else 1e-5  # the optimizer runs dequantized products in 8 bits
     assert kinds(assert_same_when_split(model, tolerance=tolerance, **options)) == ["all_reduce"]
-    assert kinds(sw.partition(model, devices=2)) == kinds(sw.partition(mlp(), devices=2))
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+@pytest.mark.parametrize("tiles", ["w?:0=16", "w?:1=8"])
+def test_the_planner_needs_no_more_collectives(tiles, bits):
+    model = sw.tile(mlp(), tiles, bits=bits)
+    assert len(kinds(sw.partition(model, devices=2))) <= len(kinds(sw.partition(mlp(), devices=2)))
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,10 @@ GATHERS = ("Gather", "GatherElements", "GatherND")
 SCATTERS = ("Scatter", "ScatterElements", "ScatterND")
 
 MASKABLE = {
-    ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8", "INT32", "INT64")
+    ir.DataType[name]
+    for name in ("FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE", "INT8", "UINT8", "INT32", "INT64")
 }
-"""The types for which onnxruntime has a Where."""
+"""The types for which onnxruntime has a Where, itself or in the float32 that it is run in."""
 
 
 @dataclass(frozen=True)
