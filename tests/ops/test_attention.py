@@ -76,13 +76,30 @@ def test_group_query_attention_with_positions_bias_and_sinks():
     assert split_each_dimension(model, mask, **sizes) >= {"q:2", "bias:1", "sinks:0"}
 
 
+def test_group_query_attention_with_a_quantized_cache():
+    text = """(float[2,1,64] q, float[2,1,32] k, float[2,1,32] v, int8[2,2,3,16] ck,
+        int8[2,2,3,16] cv) => (float[2,1,64] y, int8[?,?,?,?] pk, int8[?,?,?,?] pv) {
+        y, pk, pv = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2,
+            k_quant_type="PER_CHANNEL", v_quant_type="PER_CHANNEL", kv_cache_bit_width=8>
+            (q, k, v, ck, cv, last, total, , , , , , s, s) }"""
+    scales = np.linspace(0.02, 0.5, 32, dtype=np.float32).reshape(1, 2, 1, 16)
+    model = parse(text, last=np.int32([3, 2]), total=np.int32(4), s=scales)
+    assert split_each_dimension(model) >= {"q:0", "q:2", "ck:1", "s:1"}
+
+
+def test_group_query_attention_with_a_sliding_cache():
+    model = grouped(settings=", local_window_size=3, sliding_window_cache=1")
+    mask, sizes = step(2, 1, 3, total=7)
+    assert split_each_dimension(model, mask, **sizes) >= {"q:0", "ck:1"}
+
+
 @pytest.mark.parametrize("causal", [0, 1])
 @pytest.mark.parametrize("mask", ["3,5", "4,3,5", "2,1,3,5"])
 def test_standard_attention(mask, causal):
     text = f"""(float[2,4,3,8] q, float[2,2,5,8] k, float[2,2,5,6] v, float[{mask}] m)
         => (float[2,4,3,6] y) {{ y = Attention<is_causal={causal}>(q, k, v, m) }}"""
     free = split_each_dimension(parse(text, 23))
-    assert free >= {"q:0", "q:1", "k:1", "v:1"} and ("q:2" in free) != causal
+    assert free >= {"q:0", "q:1", "k:1", "v:1", "v:3"} and ("q:2" in free) != causal
 
 
 def test_standard_attention_with_folded_heads_and_a_cache():

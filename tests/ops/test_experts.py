@@ -70,3 +70,31 @@ def test_experts_in_standard_ops():
         y = Einsum<equation="nkf,nkfd,nk->nd">(a, down, weights) }"""
     model = parse(text, router=(16, 4), w1=(4, 16, 32), w2=(4, 32, 16))
     assert split_each_dimension(model, n=3) >= {"w1:0", "w1:2", "w2:0"}
+
+
+def test_stacked_experts_that_all_run():
+    text = """(float[n,16] x) => (float[n,16] y) {
+        first = Constant<value_ints=[0]>()  last = Constant<value_ints=[2]>()
+        scores = MatMul(x, router)  p = Softmax(scores)  t = Transpose(p)  gate = Unsqueeze(t, last)
+        h = MatMul(x, w1)  a = Relu(h)  o = MatMul(a, w2)  weighted = Mul(o, gate)
+        y = ReduceSum<keepdims=0>(weighted, first) }"""
+    model = parse(text, router=(16, 4), w1=(4, 16, 32), w2=(4, 32, 16))
+    parts = assert_same_when_split(model, mesh={"ep": 4}, shard={"w1": "ep, _, _"})
+    assert set(kinds(parts)) == {"all_reduce"} and largest_share(parts, model) < 0.27
+
+
+def test_experts_that_pick_their_tokens():
+    """Each has its own weights and a number of rows that depends on the data, perhaps none."""
+    experts = "".join(
+        f"""n{e} = Constant<value_int={e}>()  mine{e} = Equal(best, n{e})  nz{e} = NonZero(mine{e})
+        at{e} = Transpose(nz{e})  x{e} = GatherND(x, at{e})
+        h{e} = MatMul(x{e}, up{e})  a{e} = Relu(h{e})  o{e} = MatMul(a{e}, down{e})
+        y{e + 1} = ScatterND<reduction="add">(y{e}, at{e}, o{e})\n"""
+        for e in range(3)
+    )
+    weights = {f"up{e}": (16, 64) for e in range(3)} | {f"down{e}": (64, 16) for e in range(3)}
+    text = f"""(float[n,16] x) => (float[n,16] y3) {{ scores = MatMul(x, router)
+        best = ArgMax<axis=1, keepdims=0>(scores)  y0 = Identity(x)  {experts} }}"""
+    model = parse(text, router=(16, 3), **weights)
+    parts = assert_same_when_split(model, sizes=({"n": 1}, {"n": 7}), devices=2)
+    assert largest_share(parts, model) < 0.52

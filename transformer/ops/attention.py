@@ -44,10 +44,12 @@ def _by_row(node: ir.Node, index: int) -> Axes:
     return ("batch", "seq", None) if rank == 3 else ("batch", None, None, None)[:rank]
 
 
-def _has_queries_wherever_it_has_keys(layouts: Layouts) -> bool:
-    kv, group = layouts.get("kv", WHOLE), layouts.get("group", WHOLE)
-    grid = places(axes_of([kv, group]))
-    return all(group.length(1, place) != 0 or kv.length(1, place) == 0 for place in grid)
+def _attends_wherever_it_has_keys(layouts: Layouts) -> bool:
+    kv, group, value = (layouts.get(label, WHOLE) for label in ("kv", "group", "value"))
+    return all(
+        kv.length(1, place) == 0 or 0 not in (group.length(1, place), value.length(1, place))
+        for place in places(axes_of([kv, group, value]))
+    )
 
 
 def _attention_rule(
@@ -56,28 +58,31 @@ def _attention_rule(
     heads = heads_of(node)
     group = heads.query // heads.kv
     # A device that only adds to a cache would need the op with no queries, which does not run.
-    caches = any(value.name for value in node.outputs[1:3])
+    more = [value.name for value in node.outputs[1:]]
+    # Only the standard's op lets values be narrower than keys in all of its forms.
+    widths = ["key", "value"] if node.domain else ["key"]
     return signature(
         node,
         operands,
         results,
         sizes={"kv": heads.kv, "group": group, "key": heads.key, "value": heads.value},
-        whole=["key", "value", *whole, *(["seq"] if caches else [])],
-        accepts=_has_queries_wherever_it_has_keys if caches else None,
+        whole=[*widths, *whole, *(["seq"] if any(more[:2]) else [])],
+        accepts=_attends_wherever_it_has_keys if any(more) else None,
     )
 
 
 @factors("Attention")
 def attention(node: ir.Node) -> FactorRule:
-    operands: list[Axes] = [_SCORES, _CACHE, _CACHE]
-    output: Axes = _SCORES
+    values: Axes = ("batch", "kv", None, "value")
+    operands: list[Axes] = [_SCORES, _CACHE, values]
+    output: Axes = ("batch", _HEADS, "seq", "value")
     if _rank(node, 0) == 3:
         operands = [("batch", "seq", _QUERIES), ("batch", None, _KEYS), ("batch", None, _VALUES)]
         output = _OUTPUT
-    operands += [_SCORES[4 - _rank(node, 3) :], _CACHE, _CACHE, ["batch"]]
+    operands += [_SCORES[4 - _rank(node, 3) :], _CACHE, values, ["batch"]]
     windowed = any(setting(node, f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
     whole = ["seq"] if windowed or setting(node, "is_causal", 0) else []
-    return _attention_rule(node, operands, [output, _CACHE, _CACHE, _SCORES], whole)
+    return _attention_rule(node, operands, [output, _CACHE, values, _SCORES], whole)
 
 
 @factors("GroupQueryAttention", domain=MICROSOFT)

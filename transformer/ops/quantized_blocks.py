@@ -94,6 +94,16 @@ def _with_own_zero_points(local: Local) -> list[ir.Value | None]:
     return inputs
 
 
+def must_stay_stored(node: ir.Node, index: int) -> bool:
+    """Whether an operand has to reach its node as an initializer, never by way of a reshard.
+
+    onnxruntime packs MatMulNBits' weights when it loads them. If their scales or zero points only
+    arrive later, it silently computes with others.
+    """
+    packed = node.op_type == "MatMulNBits" and 1 <= index <= _ZERO_POINTS
+    return packed and stored(node.inputs[index]) is not None
+
+
 @factors("MatMulNBits", domain=MICROSOFT)
 def packed_product(node: ir.Node) -> FactorRule | None:
     block, length = setting(node, "block_size"), setting(node, "K")

@@ -4,9 +4,23 @@ from __future__ import annotations
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import TensorProto, helper, numpy_helper
 
+from shardwright.ops.quantized_blocks import must_stay_stored
+
 _NARROW, _WIDE = TensorProto.BFLOAT16, TensorProto.FLOAT
+
+
+def as_written(value: ir.Value, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """A stored tensor, made float32 beforehand if its reader could not wait for a Cast."""
+    narrow = tensor.dtype == ir.DataType.BFLOAT16
+    if not narrow or not any(must_stay_stored(*use) for use in value.uses()):
+        return tensor
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.LazyTensor(
+        lambda: ir.Tensor(tensor.numpy().astype(np.float32)), ir.DataType.FLOAT, shape
+    )
 
 
 def widen_bfloat16(graph: onnx.GraphProto) -> None:
