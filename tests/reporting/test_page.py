@@ -67,7 +67,7 @@ def test_a_split_model_is_folded_and_explained(tmp_path):
     assert seen["folded"] < seen["all"] / 2
     assert "× 4" in seen["graph"] and "layer 3" in seen["graph"]
     assert "tp=1 [128:256, :]" in seen["details"]
-    assert "layers.2.mlp.up.weight.The plan annotates it." in seen["details"]
+    assert "layers.2.mlp.up.weightThe plan annotates it." in seen["details"]
     assert [seen[key] for key in ("shares", "memory", "collectives", "errors")] == [2, 2, 4, 1]
 
 

@@ -97,6 +97,11 @@ ODD_MODELS = {
     "a scatter": "(float[4,n] x, int64[2,1] i, float[2,n] u) => (float[4,n] y) { y = ScatterND(x, i, u) }",  # noqa: E501
     "a count": "(float[n,6] x, int64[1] k) => (float[n,?] y) { y, i = TopK(x, k) }",
     "a target shape": "(float[4,6] x, int64[2] s) => (float[?,?] y) { y = Reshape(x, s) }",
+    "axes": "(float[2,3,4] x, int64[2] a) => (float[] y) { y = ReduceSum(x, a) }",
+    "sizes of parts": "(float[n,7] x, int64[2] s) => (float[] y) { z, y = Split<axis=1>(x, s) }",
+    "a test for NaN": "(float[n] x) => (bool[n] y) { y = IsNaN(x) }",
+    "nothing to reduce": "(float[2,0] x) => (float[1,1] y) { y = ReduceSum(x) }",
+    "rounding": "(float[n] x) => (float[n] y) { y = Round(x) }",
     "an unknown rank": "(float[] x) => (float[] y) { y = Relu(x) }",
     "data-dependent sizes": "(float[n] x) => (int64[1,?] y) { r = Relu(x) y = NonZero(r) }",
 }
@@ -112,7 +117,7 @@ def test_odd_models_equal_themselves(text):
 def test_dims_pin_a_size_or_try_both_ends():
     model = parse("(float[batch,seq] x) => (float[batch,seq] y) { y = Relu(x) }")
     sets = drawn(model, dims=parse_dims(["batch=4", "seq=2..512"]))
-    assert {feeds["x"].shape for feeds in sets} == {(4, 2), (4, 512)}
+    assert {feeds["x"].shape for feeds in sets} == {(4, 2), (4, 7), (4, 512)}
     with pytest.raises(sw.ShardwrightError, match="Did you mean 'batch'"):
         drawn(model, dims={"bacth": 2})
     with pytest.raises(sw.ShardwrightError, match="at most"):

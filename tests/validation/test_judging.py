@@ -111,6 +111,16 @@ def test_a_candidate_with_another_interface():
         assert not sw.validate(model, parse(text)).passed
 
 
+def test_both_branches_and_ties_are_tried():
+    branching = """(float[n,64] x) => (float[n,64] y) {{
+        m = ReduceMean<keepdims=0>(x)  limit = Constant<value_float=-1.0>()  c = Less(m, limit)
+        y = If(c) <then_branch = a () => (float[n,64] p) {{ p = {}(x) }},
+                   else_branch = b () => (float[n,64] q) {{ q = Neg(x) }}> }}"""
+    ranking = "(float[n,9] x) => (int64[n,1] y) {{ y = ArgMax<axis=1, select_last_index={}>(x) }}"
+    for text, right, wrong in ((branching, "Sin", "Cos"), (ranking, 0, 1)):
+        assert not sw.validate(parse(text.format(right)), parse(text.format(wrong))).passed
+
+
 def test_a_size_of_one_that_broadcasts():
     model = parse("(float[n] x, float[m] z) => (float[?] y) { y = Add(x, z) }")
     folded = parse(

@@ -46,9 +46,14 @@ def save_validated(
         if not validate:
             return None
         from shardwright.api import validating  # onnxruntime is loaded only if it is needed
+        from shardwright.validation.sessions import RunFailed
 
         pair = (draft, None) if options.get("expect") is not None else (source, draft)
-        report = validating.validate(*pair, dims=dims, **options)
+        try:
+            report = validating.validate(*pair, dims=dims, **options)
+        except RunFailed as failure:
+            advice = "--no-validate writes the result unchecked, to be validated apart."
+            raise type(failure)(f"{failure}\n{advice}") from None
         _excuse_constant(report)
         if not report.passed:
             raise ValidationFailed(f"{path} was not written, because it failed validation.", report)

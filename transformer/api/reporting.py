@@ -21,7 +21,6 @@ from shardwright.manifest import read_manifest
 from shardwright.reporting.drawing import Drawing
 from shardwright.reporting.page import render
 from shardwright.reporting.stitching import stitch
-from shardwright.sharding.mesh import Mesh
 from shardwright.summary import summarize
 
 
@@ -61,16 +60,9 @@ def report(
         summary = subject.summary
     else:
         graph = prepare(source, dims).model.graph
-    if summary is None:
-        drawing = Drawing(graph, None, {}, {})
-    else:
-        notes = {
-            v: f"It is whole: {entry.reason}." for entry in summary.whole for v in entry.values
-        }
-        drawing = Drawing(graph, Mesh.of(summary.mesh), summary.dims, notes)
     verdict = None if against is None else validate(against, subject, dims=dims, profile=True)
     title = location.absolute().name if location else graph.name or "model"
-    page = render(title, drawing, summary, verdict)
+    page = render(title, Drawing(graph, summary), summary, verdict)
     if path is not None:
         with staged(path, force=force) as draft:
             draft.write_text(page, encoding="utf-8", errors="backslashreplace")

@@ -130,7 +130,7 @@ def _cases(
     except LoadFailed as failure:
         raise LoadFailed(f"onnxruntime cannot load {reference.label}: {failure}.") from None
     except RunFailed as failure:
-        raise ShardwrightError(f"{reference.label} {failure}.") from None
+        raise RunFailed(f"{reference.label} {failure}.") from None
     if search.unmet:
         raise ShardwrightError(
             f"{reference.label} does not run {search.unmet[0]}. Give other sizes with --dim."

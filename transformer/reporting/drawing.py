@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -29,6 +28,7 @@ from shardwright.sharding import sizes as sz
 from shardwright.sharding.mesh import Mesh
 from shardwright.sharding.spec import format_spec
 from shardwright.sharding.tensor import Sharding
+from shardwright.summary import PartitionSummary
 
 MOST_DEVICES_DRAWN = 64
 _MOST_RANGES = 48
@@ -77,12 +77,16 @@ class Picture(Struct):
 
 
 class Drawing:
-    """The tables for one graph. `notes` says why some values, by name, are as they are."""
+    """The tables for one graph, and for its partition if it has one."""
 
-    def __init__(
-        self, graph: ir.Graph, mesh: Mesh | None, sizes: Mapping[str, int], notes: Mapping[str, str]
-    ) -> None:
-        self._graph, self._mesh, self._sizes, self._notes = graph, mesh, sizes, notes
+    def __init__(self, graph: ir.Graph, summary: PartitionSummary | None) -> None:
+        self._graph, self._mesh = graph, Mesh.of(summary.mesh) if summary else None
+        self._sizes = summary.dims if summary else {}
+        self._whole = {v: e.reason for e in (summary.whole if summary else ()) for v in e.values}
+        # In a folder's graph the collectives are nodes of their own.
+        implicit = summary is not None and all(node.domain != COLLECTIVES for node in graph)
+        steps = summary.collectives if summary and implicit else ()
+        self._exchanged = {step.value: step for step in steps}
         read = (value for node in graph for value in reads(node))
         self._index = {v: i for i, v in enumerate(dict.fromkeys([*all_values(graph), *read]))}
         self._place = {node: index for index, node in enumerate(graph)}
@@ -122,6 +126,8 @@ class Drawing:
     def _kind(self, node: ir.Node) -> str:
         if node.domain == COLLECTIVES:
             return "collective"
+        if any(value.name in self._exchanged for value in node.outputs):
+            return "then a collective"
         spec, _, pending = _spec(node.outputs[0]).partition(";")
         names = self._mesh.sizes if self._mesh else ()
         axes = [axis for axis in names if re.search(rf"\b{axis}\b", spec)]
@@ -157,8 +163,10 @@ class Drawing:
 
     def _why(self, value: ir.Value) -> str:
         node, cause = value.producer(), self._causes.get(value)
-        if note := self._notes.get(value.name or ""):
-            return note
+        if reason := self._whole.get(value.name or ""):
+            return f"It is whole: {reason}."
+        if (step := self._exchanged.get(value.name or "")) and not _spec(value):
+            return f"A collective completes it: {step.kind} over {' and '.join(step.axes)}."
         if node is not None and node.domain == COLLECTIVES:
             return f"It is the result of a collective: {node.op_type}."
         if cause is not None:

@@ -1,10 +1,10 @@
 // Lays the graph out in rows, and draws only the rows that are in view.
 const BOX = { width: 156, height: 34, across: 172, down: 50, margin: 110 };
 const PALETTE = ["#b9d3ff", "#ffd9a0", "#bfe8c4", "#e2c9f5", "#aee5ea", "#f2eba6", "#d9c7b8"];
-const colours = new Map([["whole", "#eceef2"], ["collective", "#ffb8b8"]]);
+const colours = new Map([["whole", "#eceef2"], ["collective", "#ffb8b8"], ["then a collective", "#ffb8b8"]]);
 for (const node of nodes) {
   if (!node.hidden && !colours.has(node.kind)) {
-    colours.set(node.kind, PALETTE[(colours.size - 2) % PALETTE.length]);
+    colours.set(node.kind, PALETTE[(colours.size - 3) % PALETTE.length]);
   }
 }
 
@@ -117,8 +117,8 @@ function drawBox(box) {
     },
     svg("title", {}, `${result.name}\n${result.type}`),
     svg("rect", { ...corner, width: BOX.width, height: BOX.height, rx: 6, fill: colours.get(node.kind) }),
-    svg("text", { y: -2 }, shortened(node.op, 20)),
-    svg("text", { y: 11 }, shortened(result.spec || result.type.replace(/^\w+/, "") || result.name, 26)),
+    svg("text", { y: -2 }, node.op.length > 20 ? `${node.op.slice(0, 19)}…` : node.op),
+    svg("text", { y: 11 }, shortened(result.spec || (partition ? node.kind : result.type.replace(/^\w+/, "")), 26)),
   );
 }
 
@@ -153,5 +153,8 @@ function drawGraph() {
 
 function reveal(index) {
   const [box, port] = [view.boxOf[index], byId("viewport")];
-  if (box) port.scrollTo(box.x - port.clientWidth / 2, box.y - port.clientHeight / 2);
+  if (!box) return;
+  const middle = byId("graph").getAttribute("width") / 2;
+  const x = Math.abs(box.x - middle) < (port.clientWidth - BOX.across) / 2 ? middle : box.x;
+  port.scrollTo(x - port.clientWidth / 2, box.y - port.clientHeight / 5);
 }

@@ -46,7 +46,7 @@ function explain(index) {
   for (let at = index; at !== undefined && steps.length < 8; at = values[at].cause) {
     const { why = "", cause } = values[at];
     const tied = cause !== undefined && !why.endsWith(".");
-    steps.push(html("li", {}, why, tied ? [" ", link(cause), "."] : null));
+    steps.push(html("li", {}, why, tied ? [" ", link(cause)] : null));
     if (!tied) break;
   }
   return html("ol", {}, steps);
@@ -71,7 +71,7 @@ function showDetails(index) {
   const value = values[index];
   const node = nodes[value.node];
   const facts = [value.alias, value.type, value.bytes && size(value.bytes)].filter(Boolean);
-  if (drift.has(value.name)) facts.push(`error ${drift.get(value.name).toExponential(1)}`);
+  if (drift.has(value.name)) facts.push(`error ${drift.get(value.name) && drift.get(value.name).toExponential(1)}`);
   const parts = [section("Value", html("h3", {}, value.name), note(facts.join(" · ")))];
   if (partition) {
     const picture = data.pictures[value.picture];

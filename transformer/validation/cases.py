@@ -72,7 +72,7 @@ class Cases:
         self._negative_indices = negative_indices
         self._demands: Mapping[str, sz.Size] = {}
         self._drawn, self._accepted = 0, Style()
-        self.takes_inputs, self.inputs_were_given = bool(signature.inputs), False
+        self.inputs_were_given = False
         self.leading = self._leading()
         self.rejected: list[tuple[Sizes, str]] = []
         """The sizes that the reference did not accept, and why."""
@@ -130,7 +130,7 @@ class Cases:
         if missing and self._signature.pasts:
             self._demands = self._signature.demands
         for guess in itertools.chain([self._guess(2, (7, 5), 0)], self._roomy() if missing else ()):
-            sizes = self._complete(guess, 0, bound)
+            sizes = self._complete(guess, None, bound)
             if found := self._first([sizes], Style(), given):
                 return replace(found[0], label=label, made_up=missing)
         raise RunFailed(f"does not run on {label}: {self.rejected[-1][1]}")
@@ -155,7 +155,7 @@ class Cases:
         size = sizes[symbol]
         tied = [n for n in sizes if n == symbol or (sizes[n] == size and n not in self._dims)]
         guesses = (
-            self._complete(sizes | dict.fromkeys(names, other), 0, {symbol: other})
+            self._complete(sizes | dict.fromkeys(names, other), None, {symbol: other})
             for other in options or (size * 2, size + 1, *_ROOMY)
             for names in ([symbol], tied)
             if other != size
@@ -169,13 +169,13 @@ class Cases:
         guesses = [self._guess(3, (7, 5, 11, 6), 0), self._guess(2, (12, 9, 4, 10), 0)]
         if signature.pasts:
             guesses[1:] = [self._guess(2, (1,), 5), self._guess(1, (4, 3), 6)]
-        first = self._first([self._complete(guesses[0], 0)], style)
+        first = self._first([self._complete(guesses[0])], style)
         if not first and signature.symbols:
             if signature.demands and not self._demands:
                 self._demands = signature.demands
-                first = self._first([self._complete(guesses[0], 0)], style)
+                first = self._first([self._complete(guesses[0])], style)
             others = itertools.chain(guesses[1:], self._roomy(), [self._guess(1, (1,), 1)])
-            first = first or self._first((self._complete(sizes, 0) for sizes in others), style)
+            first = first or self._first((self._complete(sizes) for sizes in others), style)
         if not first:
             return []
         working, self._accepted = first[0].sizes, style
@@ -186,11 +186,14 @@ class Cases:
         for turn, (guess, spread) in enumerate(plans, 1):
             # Where only some sizes suit the model, at least its leading dimension varies.
             rows = {name: guess[name] for name in self.leading}
-            end = int(turn == 2)
+            end = {1: 0, 2: 1}.get(turn)
             options = [self._complete(sizes, end) for sizes in (guess, working | rows, working)]
             varied = replace(style, spread=spread, turn=style.turn + turn * (not style.tame))
             varied = replace(varied, negative_indices=self._negative_indices and turn == 2)
             cases += self._first(options, varied) or self._first(options, style)
+        extras = [Style(shift=2), Style(shift=-2, turn=1)] * signature.branches
+        extras += [Style(whole=True)] * any(port.role.ranked for port in signature.inputs)
+        cases += [case for extra in extras for case in self._first([working], extra)]
         return cases + self._broadcasts(working, style)
 
     def _broadcasts(self, working: Sizes, style: Style) -> list[Case]:
@@ -239,9 +242,15 @@ class Cases:
                 yield self._guess(size, (size,), size)
         yield self._guess(2, (2,), 2)
 
-    def _complete(self, guess: Sizes, end: int, bound: Sizes | None = None) -> Sizes:
-        """The guess, overruled by what the user asked for and then by what the model needs."""
-        fixed = {name: int(ends(size)[end]) for name, size in self._dims.items()} | (bound or {})
+    def _complete(self, guess: Sizes, end: int | None = None, bound: Sizes | None = None) -> Sizes:
+        """The guess, overruled by what the user asked for and then by what the model needs.
+
+        A range gives its lower (0) or upper (1) `end`, or else the size nearest to the guess.
+        """
+        fixed = {
+            name: int(np.clip(guess[name], *ends(size)) if end is None else ends(size)[end])
+            for name, size in self._dims.items()
+        } | (bound or {})
         sizes = guess | fixed
         for name, size in (*self._demands.items(), *self._signature.formulas.items()):
             if name not in fixed and name in sizes:

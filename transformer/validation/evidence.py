@@ -15,7 +15,12 @@ FINITE = "outputs are finite"
 
 def weigh(cases: list[Case], search: Cases | None) -> Iterator[Check]:
     """Failed checks, if the reference shows nothing. Cases that make it show more are added."""
-    if search is not None and search.takes_inputs and not (has_numbers(cases) and responds(cases)):
+    if not any(a.size for case in cases for a in tensors_in([*case.feeds.values()])):
+        # There is only one call to make, and so one answer, be it the maximum of nothing.
+        if not any(np.isnan(widened(a)).any() for a in _floats(cases)):
+            return
+        search = None
+    if search is not None and not (has_numbers(cases) and responds(cases)):
         tried = [*cases]
         for case in search.more(cases[0].sizes):
             tried.append(case)
@@ -29,6 +34,11 @@ def weigh(cases: list[Case], search: Cases | None) -> Iterator[Check]:
     if not has_numbers(cases):
         detail = "the reference gives only NaN or infinity, so agreement shows nothing"
         yield Check(FINITE, False, detail)
+
+
+def _floats(cases: Sequence[Case]) -> Iterator[Array]:
+    outputs = [value for case in cases for value in case.expected.values()]
+    return (array for array in tensors_in(outputs) if is_float(array.dtype))
 
 
 def has_numbers(cases: Sequence[Case]) -> bool:

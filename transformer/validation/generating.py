@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,8 @@ class Style:
 
     spread: float = 1.0
     """Small values show a wrong epsilon, and large ones a wrong clip."""
+    shift: float = 0.0
+    """Values that lean one way or the other take both branches of a test on their sum."""
     whole: bool = False
     """Floats are small whole numbers, which makes ties, zeros and equal operands."""
     tame: bool = False
@@ -88,12 +90,36 @@ class _Drawer:
             return np.asarray(self.rng.choice(_WORDS, shape), object)
         if port.role.mask:
             return self.mask(shape).astype(dtype)
+        if port.role.setting and len(shape) < 2 and (count := math.prod(shape)):
+            return np.array(self.setting(*port.role.setting, count), dtype).reshape(shape)
         if kind.dtype == ir.DataType.BOOL:
             return self.booleans(shape)
         drawn = self.floats(port, shape) if is_float(dtype) else self.integers(port, shape, dtype)
+        if port.role.special and is_float(dtype):
+            odd = self.rng.choice([np.nan, np.inf, -np.inf], shape)
+            drawn = np.where(self.rng.random(shape) < 0.3, odd, drawn)
         if dtype.kind == "c":
             drawn = drawn + 1j * self.floats(port, shape)
         return np.asarray(drawn).astype(dtype)
+
+    def setting(self, name: str, data: Sequence[sz.Size], count: int) -> list[int]:
+        """That many numbers that suit an op whose data has those sizes."""
+        sizes = [self.extent(size) for size in data] + [1] * count
+        match name:
+            case "axes":
+                return list(range(count))
+            case "shape":  # The sizes in reverse, with as many merged or added as are asked for.
+                sizes = sizes[: len(data)][::-1] + [1] * count
+                return [*sizes[: count - 1], math.prod(sizes[count - 1 :])]
+            case "split":
+                return [len(part) for part in np.array_split(range(sizes[0]), count)]
+            case "starts":
+                return [self.style.turn % 2] * count
+            case "sizes":
+                return [size * (1 + (axis >= 2)) for axis, size in enumerate(sizes[:count])]
+            case "scales":
+                return [1 + (axis >= 2) for axis in range(count)]
+        return [4] * count
 
     def mask(self, shape: tuple[int, ...]) -> Array:
         """Rows padded at the end. The last row always is; the first of several never."""
@@ -119,6 +145,7 @@ class _Drawer:
         if self.style.whole:
             return self.rng.integers(1 if port.role.positive else -2, 3, shape)
         drawn = self.rng.standard_normal(shape, np.float32) * self.style.spread
+        drawn = np.asarray(drawn + np.float32(self.style.shift))
         if port.role.positive and self.style.turn % 3 != 2:
             return np.asarray(np.abs(drawn) + 0.1 * self.style.spread)
         if math.prod(shape) == 1:  # Both signs come up, for an If that tests it.
@@ -139,10 +166,8 @@ class _Drawer:
             if style.negative_indices and role.wraps and limits.min <= -extent:
                 return np.where(self.rng.random(shape) < 0.3, drawn - extent, drawn)
             return drawn
-        if role.reshapes is not None and len(shape) == 1 and shape[0]:
-            # The same sizes in reverse, with as many merged or added as the new rank asks for.
-            sizes = [self.extent(size) for size in role.reshapes[::-1]] + [1] * shape[0]
-            return np.array([*sizes[: shape[0] - 1], math.prod(sizes[shape[0] - 1 :])])
+        if role.lengths and style.tame:
+            return np.ones(shape)
         if role.lengths:
             lengths = self.rng.integers((self.steps + 1) // 2, max(self.steps, 2), shape)
             lengths.flat[:1] = self.steps

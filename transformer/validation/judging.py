@@ -22,7 +22,7 @@ from shardwright.validation.subjects import Subject
 
 OPTIMIZED = "optimized and unoptimized runs agree"
 
-_FUSED_QUANTIZED = 1e-3
+_FUSED_QUANTIZED = 2e-3
 """The epsilon that stands for integer kernels, which round biases and tables in their own ways."""
 _CHAOS = 1e-2
 _SMALL_CASE = 1 << 16
@@ -156,7 +156,7 @@ class Judge:
                 wrong |= self._beyond_noise(case, self._run(case, Level.PLAIN), rest, epsilon)
             error = max(each[name].relative_error for name in names)
         # A piece that rounding alone moves this far would hide a fault: cut it finer.
-        chaotic = not wrong and error > max(_CHAOS, 50 * epsilon)
+        chaotic = not wrong and error > max(_CHAOS, 20 * epsilon)
         if inquiry and chaotic and inquiry.anchor_everything():
             wrong, error = inquiry.unexplained(case, names, epsilon)
         if len(wrong) < len(names):

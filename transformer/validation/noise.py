@@ -38,6 +38,8 @@ _SUMS = {
     *("ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp", "Sum", "Mean", "Det", "Resize"),
 }
 _ROUNDS = _ALWAYS_FLOAT | _SUMS | {"Add", "Sub", "Mul", "Div", "Pow", "Tan", "If", "Loop", "Scan"}
+_MOST_NODES = 4000
+"""In a larger graph only a sample is shaken, and harder, since each costs ten more nodes."""
 _FREQUENCY = "::frequency"
 _TYPES = ("float16", "float32", "float64")
 
@@ -87,7 +89,7 @@ def movements(run: Callable[[], Values], steady: Values) -> Iterator[dict[str, M
 
 def amplitude(epsilon: float, *, is_sum: bool) -> float:
     """The relative error that one op may make. Narrow types add up in float32, and round once."""
-    return epsilon if epsilon > SINGLE else epsilon * (16 if is_sum else 4)
+    return epsilon / 2 if epsilon > SINGLE else epsilon * (16 if is_sum else 4)
 
 
 def shaken_feeds(feeds: Values, epsilon: float, rng: np.random.Generator) -> Values:
@@ -112,6 +114,7 @@ class Shaker:
         self._epsilon, self._serial = epsilon, itertools.count(1)
         kinds = set(self._dtypes.values())
         self._usual = kinds.pop() if len(kinds) == 1 else None
+        self._stride = 1
         self._can_select, self._rng = True, np.random.default_rng(0)
         self._constants: dict[float, str] = {}
 
@@ -121,6 +124,7 @@ class Shaker:
         if "" not in (entry.domain for entry in model.opset_import):
             model.opset_import.add(domain="", version=9)
         self._constants = {}
+        self._stride = len(model.graph.node) // _MOST_NODES + 1
         self._shake_graph(model.graph, nested=False)
         model.graph.input.append(helper.make_tensor_value_info(_FREQUENCY, TensorProto.FLOAT, []))
         for number, name in self._constants.items():
@@ -138,6 +142,9 @@ class Shaker:
     def _shake_graph(self, graph: onnx.GraphProto, *, nested: bool) -> None:
         nodes: list[onnx.NodeProto] = []
         for node in graph.node:
+            if self._stride > 1 and self._rng.integers(self._stride):
+                nodes.append(node)
+                continue
             for attribute in node.attribute:
                 if attribute.HasField("g"):
                     self._shake_graph(attribute.g, nested=True)
@@ -180,7 +187,7 @@ class Shaker:
 
         single = np.dtype(np.float32)
         working = single if dtype == np.float16 else dtype
-        size = amplitude(max(self._epsilon, epsilon_of(dtype)), is_sum=is_sum)
+        size = amplitude(max(self._epsilon, epsilon_of(dtype)), is_sum=is_sum) * self._stride**0.5
         value = cast(source, working, dtype)
         # A hash of each element stands for a random draw, for which some opsets have no kernel.
         magnitude = op("Abs", cast(value, single, working))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +38,7 @@ class Pairing:
         self.pairs: dict[str, str] = {}
         """The reference's name for each of the candidate's."""
         self.distances: dict[str, float] = {}
+        self._consumers: dict[str, Sequence[ir.Node]] = {}
         self._taken: set[str] = set()
 
     def pair(self, ports: dict[str, str]) -> None:
@@ -87,7 +88,9 @@ class Pairing:
         """The results of the reference's nodes that are in this node's place; free ones first."""
         found = []
         for partner in sorted(partners):
-            for reader in self._reference.values[partner].consumers()[:_MOST_READERS]:
+            if partner not in self._consumers:
+                self._consumers[partner] = self._reference.values[partner].consumers()
+            for reader in self._consumers[partner][:_MOST_READERS]:
                 theirs = set(operands(reader))
                 same_op = reader.op_type == node.op_type
                 if index < len(reader.outputs) and (same_op or theirs == partners):

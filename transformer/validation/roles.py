@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from shardwright.graph.nodes import bodies, operand
+from shardwright.graph.nodes import bodies, input_names, operand, opset
 from shardwright.graph.values import Dims, constant, dims, stored
 from shardwright.sharding.sizes import Size
 
@@ -20,6 +20,7 @@ _COPIES_FIRST = {
 }
 _COPIES_ANY = {"Concat", "Where", "Min", "Max"}
 _COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_RANKINGS = _COMPARISONS | {"ArgMax", "ArgMin", "TopK", "Hardmax", "Equal", "Unique", "Sign"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Not", "And", "Or", "Equal", "Min", "Max"}
 _POSITIVE = {("Div", 1), ("Mod", 1), ("Log", 0), ("Sqrt", 0), ("Reciprocal", 0), ("Pow", 0)}
 _POSITIVE |= {("BatchNormalization", 4), ("QuantizeLinear", 1), ("DequantizeLinear", 1)}
@@ -42,6 +43,7 @@ _TABLES = {
     ("RotaryEmbedding", 3): (1, "", 0),
     ("GroupQueryAttention", 9): (7, "", 0),
 }
+_SETTINGS = {"axes", "shape", "split", "starts", "ends", "sizes", "scales", "depth"}
 _PASTS = {"GroupQueryAttention": (3, 4), "MultiHeadAttention": (6, 7), "Attention": (4, 5)}
 _FARTHEST = 200
 """Values followed from one input, so that the search stays linear in the graph."""
@@ -61,8 +63,12 @@ class Role:
     """Whether it says where to write, so that a repeat would leave the result undefined."""
     choices: list[int] = field(default_factory=list)
     """The constants that it is tested for."""
-    reshapes: Dims | None = None
-    """The sizes of the value that it gives a new shape to."""
+    setting: tuple[str, Dims] | None = None
+    """For an op's axes, sizes and the like: the standard's name, and the sizes of the op's data."""
+    ranked: bool = False
+    """Whether its elements are compared with each other, so that ties matter."""
+    special: bool = False
+    """Whether it is tested for NaN or infinity."""
     mask: bool = False
     lengths: bool = False
     last_position: bool = False
@@ -83,12 +89,14 @@ def role_of(value: ir.Value, shape_of: Callable[[ir.Value], Dims | None]) -> Rol
     for node, index in uses:
         use = node.op_type, index
         role.positive |= use in _POSITIVE or (node.op_type[:7] == "QLinear" and _is_scalar(value))
+        role.ranked |= node.op_type in _RANKINGS
+        role.special |= node.op_type in ("IsNaN", "IsInf")
+        if index and node.inputs[index] is value:
+            role.setting = role.setting or _setting(node, index, shape_of)
         if is_float:
             continue
         _add_tables(role, node, index, shape_of)
         role.count |= use in _COUNTS
-        if use == ("Reshape", 1) and node.inputs[1] is value and (data := node.inputs[0]):
-            role.reshapes = shape_of(data)
         role.lengths |= use in _LENGTHS or (rank == 1 and _bounds_a_range(node, index))
         role.last_position |= use == ("GroupQueryAttention", 5)
         role.total_length |= use == ("GroupQueryAttention", 6)
@@ -98,10 +106,24 @@ def role_of(value: ir.Value, shape_of: Callable[[ir.Value], Dims | None]) -> Rol
             ]
     if is_float:
         onward = _uses(value, lambda n, i: _copies(n, i) or n.op_type in ("Mul", "Div"))
-        role.rate = rank < 2 and any(n.op_type in ("Ceil", "Round", "Floor") for n, _ in onward)
+        rounded = any(n.op_type in ("Ceil", "Round", "Floor") for n, _ in onward)
+        role.rate = rank < 2 and rounded and any(n.op_type in ("Mul", "Div") for n, _ in uses)
         role.past_axis = _past_axis(value)
     role.mask = rank >= 2 and not role.tables and not role.columns and _is_mask(value, uses)
     return role
+
+
+def _setting(
+    node: ir.Node, index: int, shape_of: Callable[[ir.Value], Dims | None]
+) -> tuple[str, Dims] | None:
+    names = input_names(node.op_type, opset(node), node.domain)
+    if index >= len(names) or names[index] not in _SETTINGS or node.inputs[0] is None:
+        return None
+    if (sizes := shape_of(node.inputs[0])) and node.op_type == "Split":
+        sizes = (sizes[node.attributes.get_int("axis", 0) % len(sizes)],)
+    if node.op_type in ("Expand", "SplitToSequence") or sizes is None:
+        return None
+    return names[index], sizes
 
 
 def _is_scalar(value: ir.Value) -> bool:

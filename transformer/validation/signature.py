@@ -72,6 +72,7 @@ class Signature:
         self._written = {label: found for label in labels if (found := _expression(label))}
         inner = [name for each in self._written.values() for name in sorted(sz.symbols(each))]
         self.symbols = list(dict.fromkeys([*labels, *inner]))
+        self.branches = any(node.op_type == "If" for node in self._model.graph.all_nodes())
         self.pasts = {
             size
             for port in self.inputs
