@@ -58,7 +58,7 @@ def _stack(
     inner = examples.inside()
     op, formals = inner.op, list(body.inputs)[skipped[0] :]
     for old in formals:
-        shape = shape_of((examples.size, *(dims(old) or ())))
+        shape = shape_of(examples.sizes(old, None))
         inner[old] = Held(ir.Value(name=op.names.fresh(f"{old.name}"), type=old.type, shape=shape))
     if not batch_body(body, inner) or any(v in inner for v in body.outputs[: skipped[1]]):
         return False

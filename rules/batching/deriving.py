@@ -118,8 +118,7 @@ def _along(node: ir.Node, axes: Axes, examples: Examples) -> list[Held] | None:
     made = copy(node, inputs, examples.op)
     results = axes[len(inputs) :]
     for new, old, axis in zip(made.outputs, node.outputs, results, strict=True):
-        sizes = enumerate(dims(old) or ())
-        if old.name and dims(new) != tuple(n * examples.size if d == axis else n for d, n in sizes):
+        if old.name and dims(new) != examples.sizes(old, axis):
             return None
     if not _splits_unchanged(made, axes):
         return None

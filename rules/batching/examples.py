@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from shardwright.graph.builder import Builder
-from shardwright.graph.values import ranked
+from shardwright.graph.values import Dims, dims, ranked, shape_of
 from shardwright.rules.lengths import Length, lengths, multiplied, reshape, vector
 from shardwright.sharding.sizes import Size
 
@@ -49,20 +49,34 @@ class Examples:
         return self._made[value]
 
     def __setitem__(self, value: ir.Value, held: Held) -> None:
-        self._made[value], self._forms[value, held.axis] = held, held.tensor
+        self._made[value] = held
+        self._remember(value, held)
+
+    def sizes(self, value: ir.Value, axis: int | None) -> Dims:
+        """The sizes of a tensor that holds all examples of a value."""
+        if axis is None:
+            return self.size, *ranked(value)
+        return tuple(n * self.size if d == axis else n for d, n in enumerate(ranked(value)))
+
+    def _remember(self, value: ir.Value, held: Held) -> None:
+        """Inference may know less about a new tensor than follows from what it holds."""
+        tensor, axis = held
+        self._forms[value, axis], tensor.type = tensor, tensor.type or value.type
+        if dims(value) is not None and tensor.producer() is not None:
+            tensor.shape = shape_of(self.sizes(value, axis))
 
     def stacked(self, value: ir.Value | None) -> ir.Value:
         """The examples on a new first dimension. A value that they share is repeated."""
         assert value is not None
         if (value, None) not in self._forms:
             made = self._unmerged(value) if value in self else self._repeated(value)
-            self._forms[value, None] = made
+            self._remember(value, Held(made))
         return self._forms[value, None]
 
     def merged(self, value: ir.Value, axis: int) -> ir.Value:
         """The examples end to end along one of the value's own axes."""
         if (value, axis) not in self._forms:
-            self._forms[value, axis] = self._merge(value, axis)
+            self._remember(value, Held(self._merge(value, axis), axis))
         return self._forms[value, axis]
 
     def aligned(self, value: ir.Value, rank: int) -> ir.Value:

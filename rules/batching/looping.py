@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from shardwright.graph.builder import Builder
 from shardwright.graph.nodes import bodies, reads
-from shardwright.graph.values import dims, shape_of
 from shardwright.rules.batching.deriving import copy
 from shardwright.rules.batching.examples import Examples
 
@@ -48,8 +47,4 @@ def loop(
     outputs = [declare(inner.Identity(going), going), *(own[value] for value in results)]
     body = ir.Graph([index, going], outputs, nodes=inner.take(), name=op.names.fresh("one_example"))
     trips = op.Squeeze(examples.count, axes=[0])
-    stacks = op.Loop(trips, None, body=body, outputs=len(results))
-    for stack, value in zip(stacks, results, strict=True):
-        stack.type = value.type
-        stack.shape = None if (sizes := dims(value)) is None else shape_of((examples.size, *sizes))
-    return list(stacks)
+    return list(op.Loop(trips, None, body=body, outputs=len(results)))

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from shardwright.graph.nodes import NotConstant, axis, operand, permutation, setting
-from shardwright.graph.values import dims, ranked
+from shardwright.graph.values import ranked
 from shardwright.ops.reduction import reduced_axes
 from shardwright.rules.batching.deriving import default_of
 from shardwright.rules.batching.examples import Examples, Held
@@ -247,6 +247,4 @@ def _gather_nd(node: ir.Node, examples: Examples) -> Results:
 def _scatter_nd(node: ir.Node, examples: Examples) -> Results:
     """ScatterND has no `batch_dims`, so here the batching dimension has to be a range."""
     data, indices, updates = map(examples.stacked, node.inputs)
-    if dims(indices) is None:
-        return None
     return _again(node, examples, data, with_ranges(indices, 1, examples.op), updates)

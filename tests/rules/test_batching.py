@@ -327,3 +327,9 @@ def test_the_standard_node_tests():
     failures = [(name, result) for name, result in sweep() if result.startswith("failed")]
     # onnxruntime spells some ops out, and only at fixed sizes.
     assert not [failure for failure in failures if "NOT_IMPLEMENTED" not in failure[1]]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["minilm", "minilm-int8", "smollm2-cache", "smollm2-int4"])
+def test_real_models_with_symbolic_sizes(tmp_path, name):
+    assert shardwright("batch", real.path(name), "-o", tmp_path / "out.onnx").code == 0
