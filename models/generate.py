@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +60,16 @@ def generate_unsplit(model: Path, prompt: Sequence[int], count: int, head: int) 
     return tokens[len(prompt) :]
 
 
+def _tokenized(text: str, file: Path) -> tuple[list[int], Callable[[list[int]], str]]:
+    """The ids of a text, and the function that turns ids into text."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(file))
+    if hasattr(tokenizer, "compile"):  # from version 1 on; transformers installs an earlier one
+        tokenizer = tokenizer.compile()
+    return list(tokenizer.encode(text).ids), tokenizer.decode
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="a partition of a model with a KV cache")
@@ -76,11 +86,8 @@ def main() -> int:
         if given.ids:
             prompt, decode = given.ids, str
         else:
-            from tokenizers import Tokenizer
-
             file = given.tokenizer or real.path("smollm2-cache").with_name("tokenizer.json")
-            tokenizer = Tokenizer.from_file(str(file))
-            prompt, decode = tokenizer.encode(given.prompt).ids, tokenizer.decode
+            prompt, decode = _tokenized(given.prompt, file)
         tokens = generate(session, prompt, given.tokens)
         print(decode(prompt + tokens))
         with session.request() as request:

@@ -1,5 +1,7 @@
 """Splitting each dimension of each operand of a small model in turn."""
 
+import ml_dtypes
+import numpy as np
 import onnx
 
 from shardwright.api.preparing import prepare
@@ -7,6 +9,13 @@ from shardwright.graph.values import dims
 from shardwright.sharding.sizes import evaluate
 from tests.splitting import assert_same_when_split
 from tests.support import random_feeds, reference
+
+
+def integers(dtype, *shape):
+    """Seeded numbers from all of a type's range."""
+    limits = ml_dtypes.iinfo(dtype)
+    drawn = np.random.default_rng(sum(shape)).integers(limits.min, int(limits.max) + 1, shape)
+    return drawn.astype(dtype)
 
 
 def assert_true_shapes(model, feeds, **sizes):

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.ops.each_dimension import split_each_dimension
-from tests.ops.test_quantized_blocks import integers
+from tests.ops.each_dimension import integers, split_each_dimension
 from tests.splitting import assert_same_when_split, kinds
 from tests.support import parse, random_feeds
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.ops.each_dimension import split_each_dimension
+from tests.ops.each_dimension import integers, split_each_dimension
 from tests.support import parse
 
 
@@ -65,3 +65,13 @@ def test_embedding_norm(rows):
     feeds = {"ids": np.arange(12, dtype=np.int32).reshape(4, 3).T[:rows]}
     feeds["mask"] = np.tri(rows, 4, 1, np.int32)
     assert split_each_dimension(model, feeds, n=rows) >= {"words:0", *["ids:0"][: rows - 1]}
+
+
+def test_quantized_embedding_norm():
+    text = """(int32[3,4] ids) => (float[3,4,8] y, int32[3] count) {
+        y, count = com.microsoft.QEmbedLayerNormalization
+            (ids, , words, at, , g, g, , s, s, , s, s, z, z, , z, z) }"""
+    tables = {"words": integers(np.uint8, 13, 8), "at": integers(np.uint8, 6, 8)}
+    model = parse(text, **tables, g=integers(np.uint8, 8), s=np.float32(0.1), z=np.uint8(99))
+    feeds = {"ids": np.arange(12, dtype=np.int32).reshape(4, 3).T}
+    assert split_each_dimension(model, feeds) == {"ids:0", "words:0"}

@@ -87,17 +87,18 @@ def norm_from_global_moments(local: Local) -> Sequence[ir.Value | None]:
     return [as_result(local, x), None, None, as_result(local, summed)]
 
 
-@factors("EmbedLayerNormalization", domain=MICROSOFT)
+@factors("EmbedLayerNormalization", "QEmbedLayerNormalization", domain=MICROSOFT)
 def embedding_norm(node: ir.Node) -> FactorRule:
     """A token's position is its place in its row, so rows stay whole."""
     tokens: list[Entry] = ["batch", None]
     table: list[Entry] = ["words", None]
-    operands = [tokens, tokens, table, None, None, None, None, tokens, tokens]
+    positions = tokens if node.op_type == "EmbedLayerNormalization" else None
+    operands = [tokens, tokens, table, None, None, None, None, tokens, positions]
     results = [[*tokens, None], tokens[:1], [*tokens, None]]
     return signature(node, operands, results, exchanged=["words"], contiguous=["words"])
 
 
-@local_form("EmbedLayerNormalization", domain=MICROSOFT)
+@local_form("EmbedLayerNormalization", "QEmbedLayerNormalization", domain=MICROSOFT)
 def embed_from_a_split_table(local: Local) -> Sequence[ir.Value]:
     """The devices pool the rows that they look up, and those serve as the op's table."""
     if not local.layout("words"):

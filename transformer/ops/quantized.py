@@ -26,7 +26,6 @@ def _parameter(node: ir.Node, index: int, matrix: Sequence[Label]) -> list[Entry
 
 
 @factors("MatMulInteger")
-@factors("MatMulInteger16", domain=MICROSOFT)
 def integer_product(node: ir.Node) -> FactorRule:
     a, b, result = matmul_factors(*node.inputs[:2])
     zero_points = _parameter(node, 2, a), _parameter(node, 3, b)

@@ -134,11 +134,30 @@ def packed_product(node: ir.Node) -> FactorRule | None:
     )
 
 
-@local_form("MatMulNBits", domain=MICROSOFT)
+@local_form("MatMulNBits", "MatMulBnb4", domain=MICROSOFT)
 def multiply_by_own_blocks(local: Local) -> Sequence[ir.Value]:
     inputs = _with_own_zero_points(local)
-    length = local.operands[0].dims[-1].length(setting(local.node, "K"), local.device.place)
-    return local.copy(inputs if local.leads else inputs[:5], K=length, N=local.length("n"))
+    depth = local.operands[0].dims[-1].length(setting(local.node, "K"), local.device.place)
+    return local.copy(inputs if local.leads else inputs[:5], K=depth, N=local.shape()[-1])
+
+
+@factors("MatMulBnb4", domain=MICROSOFT)
+def flat_packed_product(node: ir.Node) -> FactorRule | None:
+    """Its blocks run on from one column into the next, unless they divide a column."""
+    block, length = setting(node, "block_size"), setting(node, "K")
+    if not setting(node, "transB", 1):
+        return None
+    rows = list(range(len(ranked(node.inputs[0])) - 1))
+    if length % block:
+        return signature(node, [[*rows, None]], [[*rows, None]])
+    return signature(
+        node,
+        [[*rows, in_blocks(length, block)], [("n", BLOCKS, "bytes")], [("n", BLOCKS)]],
+        [[*rows, "n"]],
+        sizes={BLOCKS: length // block, "inner": block, "bytes": block // 2},
+        whole=["inner", "bytes"],
+        reduced=[BLOCKS],
+    )
 
 
 @factors("GatherBlockQuantized", domain=MICROSOFT)

@@ -28,6 +28,7 @@ _TYPES: dict[str, tuple[tuple[int | None, ir.DataType | None], ...]] = {
     "QLinearWhere": ((1, None),),
     "QAttention": ((2, None), (2, None)),
     "EmbedLayerNormalization": ((2, None), (None, _INT32), (2, None)),
+    "QEmbedLayerNormalization": ((8, None), (None, _INT32)),
     "SkipLayerNormalization": ((0, None), (None, _FLOAT), (None, _FLOAT), (0, None)),
     "SkipSimplifiedLayerNormalization": ((0, None), (None, _FLOAT), (None, _FLOAT), (0, None)),
 }
@@ -99,7 +100,7 @@ def _skip_norm(node: ir.Node) -> list[Dims]:
     return [source, (*source[:-1], 1), (*source[:-1], 1), source]
 
 
-@result_sizes("EmbedLayerNormalization", domain=MICROSOFT)
+@result_sizes("EmbedLayerNormalization", "QEmbedLayerNormalization", domain=MICROSOFT)
 def _embedding_norm(node: ir.Node) -> list[Dims]:
     (batch, length), (_, width) = needed(node.inputs[0]), needed(node.inputs[2])
     return [(batch, length, width), (batch,), (batch, length, width)]
@@ -136,9 +137,10 @@ def _gemm(node: ir.Node) -> list[Dims]:
     return [(a[bool(setting(node, "transA", 0))], b[not setting(node, "transB", 0)])]
 
 
-@result_sizes("MatMulNBits", domain=MICROSOFT)
+@result_sizes("MatMulNBits", "MatMulBnb4", domain=MICROSOFT)
 def _packed_product(node: ir.Node) -> list[Dims]:
-    return [(*needed(node.inputs[0])[:-1], setting(node, "N"))]
+    columns = setting(node, "N" if setting(node, "transB", 1) else "K")
+    return [(*needed(node.inputs[0])[:-1], columns)]
 
 
 def per_byte(node: ir.Node, value: ir.Value | None) -> int:
@@ -234,6 +236,13 @@ def _group_query_attention(node: ir.Node) -> list[Dims]:
     packs = past is not None and setting(node, "kv_cache_bit_width", 8) == 4
     caches = [(*c[:2], length, needed(past)[3] if packs else c[3]) for c in (keys, values)]
     return [output, *caches, scores]
+
+
+@result_sizes("DecoderMaskedMultiHeadAttention", "SparseAttention", domain=MICROSOFT)
+def _other_attention(node: ir.Node) -> list[Dims]:
+    """The library overlooks that the first operand may hold Q, K and V."""
+    source = needed(node.inputs[0])
+    return [(*source[:2], sz.unknown()) if operand(node, 1) is None else source]
 
 
 @result_sizes("LinearAttention")
