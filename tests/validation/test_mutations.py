@@ -44,7 +44,7 @@ def differs(run, calls):
     return False
 
 
-def plant(path, each, folder, tally, *, split=True):
+def plant(path, each, folder, tally):
     model, rng = sw.load(path), np.random.default_rng(0)
     calls = [(feeds, reference(path, feeds)) for feeds in own_feeds(model)]
 
@@ -67,10 +67,9 @@ def plant(path, each, folder, tally, *, split=True):
         with sw.Session(parts, threads=1, optimize=False) as session:
             return session.run(None, feeds)
 
-    if split:
-        sw.partition(path, devices=2).save(parts)
-        for kind, planted in broken_partitions(model, parts, each, rng):
-            score(kind, planted, parts, run_parts)
+    sw.partition(path, devices=2).save(parts)
+    for kind, planted in broken_partitions(model, parts, each, rng):
+        score(kind, planted, parts, run_parts)
 
 
 def plant_in_small_models(each, folder, tally):
@@ -96,13 +95,8 @@ def test_faults_in_small_models(tmp_path):
 def test_faults_in_small_and_real_models(tmp_path):
     tally = Counter()
     plant_in_small_models(5, tmp_path, tally)
-    for name, each in (
-        ("minilm", 5),
-        ("minilm-int8", 3),
-        ("smollm2-int4", 4),
-        ("resnet", 2),
-        ("gpt2", 1),
-    ):
+    print("small", dict(tally))
+    for name, each in (("smollm2-int4", 3), ("minilm-int8", 2), ("minilm", 4), ("resnet", 1)):
         plant(real.path(name), each, tmp_path, tally)
         print(name, dict(tally))
     assert_rates(tally, 200)

@@ -59,8 +59,8 @@ def set_seeds(model: ir.Model, seeds: Seeds) -> None:
             node.attributes.add(ir.AttrFloat32("seed", seeds(node)))
 
 
-def widen_bfloat16(model: ir.Model) -> bool:
-    """Compute in float32 what onnxruntime has no bfloat16 kernels for. True if there was any."""
+def widen_bfloat16(model: ir.Model, loads: Callable[[], bool]) -> bool:
+    """Put float32 for bfloat16, unless the model `loads` as it is. True if that changed it."""
     values = [value for graph in all_graphs(model) for value in all_values(graph)]
     typed = [value for value in values if value.dtype == _BFLOAT16]
     makers = [
@@ -70,6 +70,8 @@ def widen_bfloat16(model: ir.Model) -> bool:
         if name in node.attributes and node.attributes[name].value == _BFLOAT16
     ]
     if not typed and not makers and all(t.dtype != _BFLOAT16 for t in tensors(model)):
+        return False
+    if loads():
         return False
     replace_tensors(model, _wider)
     for value in typed:

@@ -39,12 +39,23 @@ class Program:
         self.is_random = bool(random_nodes(model))
         set_seeds(model, seeds)
         self._dtypes = {name_of(value): value.dtype for value in self.graph.outputs}
-        self._widened = widen_bfloat16(model)
         self.large = large or weight_bytes(self.graph.initializers.values()) > LARGE
+        self._widened = widen_bfloat16(model, self._loads)
         one_piece = not self.large or weight_bytes(self.graph.initializers.values()) <= PIECE
         self._path = path if one_piece and not (self.is_random or self._widened) else None
         self.excerpts = Excerpts(model)
         self._open: tuple[Level, Runner | Probe] | None = None
+
+    def _loads(self) -> bool:
+        """Whether onnxruntime has all the kernels. For a large model it costs too much to ask."""
+        if self.large:
+            return False
+        whole = Excerpts(self.model).build(list(self.graph), self.graph.outputs, {}, declared=True)
+        try:
+            Runner(whole.SerializeToString())
+        except LoadFailed:
+            return False
+        return True
 
     @cached_property
     def values(self) -> dict[str, ir.Value]:
