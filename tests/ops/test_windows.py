@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tests.ops.support import split, split_both_ways
-from tests.splitting import kinds
+from tests.splitting import assert_same_when_split, kinds
+from tests.support import parse, random_feeds
 
 IMAGE = "(float[2,4,N,5] x) => (float[?,?,?,?] y)"
 
@@ -93,3 +94,12 @@ def test_local_response_norm_exchanges_neighbouring_channels():
     text = "(float[2,N,3,3] x) => (float[2,N,3,3] y) { y = LRN<size=5, alpha=0.9>(x) }"
     for parts in split_both_ways(text, "_, d, _, _", 3, [1, 2, 4, 16]):
         assert kinds(parts) == ["all_to_all"]
+
+
+@pytest.mark.parametrize("dtype", ["float", "double", "float16"])
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_max_pool_of_nothing_but_minus_infinity(dtype, dilation):
+    node = f"y = MaxPool<kernel_shape=[2], pads=[1,1], dilations=[{dilation}]>(x)"
+    model = parse(f"({dtype}[1,1,N] x) => (y) {{ {node} }}")
+    feeds = [{"x": np.full_like(random_feeds(model, N=n)["x"], -np.inf)} for n in (1, 6)]
+    assert_same_when_split(model, *feeds, mesh={"d": 2}, shard={"x": "_, _, d"})

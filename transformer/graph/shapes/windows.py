@@ -63,8 +63,20 @@ def slidings(node: ir.Node) -> list[Sliding]:
             count = (size + before + sz.minimum(after - reach + stride, 0) + stride - 1) // stride
         else:
             count = (size + before + after - reach) // stride + 1
+            if node.op_type.endswith("Pool"):
+                count = _rounded_towards_zero(count, size, before + after - reach, stride)
         found.append(Sliding(size, reach, stride, before, after, count))
     return found
+
+
+def _rounded_towards_zero(count: Size, size: Size, slack: Size, stride: int) -> Size:
+    """onnxruntime pools one window from an input that is less than a stride too short for it."""
+    if stride == 1 or sz.non_negative(slack + 1):
+        return count
+    fits: Size = 1
+    if not sz.non_negative(slack + stride):
+        fits = sz.minimum(sz.maximum(size + slack + stride, 0), 1)
+    return sz.maximum(count, fits)
 
 
 def pads_as_specified(node: ir.Node) -> bool:
@@ -85,6 +97,28 @@ def _spatial(node: ir.Node) -> Dims:
 @result_sizes("Conv", "ConvInteger", "QLinearConv")
 def _convolution(node: ir.Node) -> list[Dims]:
     return [(needed(node.inputs[0])[0], _weights(node)[0], *_spatial(node))]
+
+
+@result_sizes("ConvTranspose")
+def _transposed_convolution(node: ir.Node) -> list[Dims]:
+    batch, _, *image = needed(node.inputs[0])
+    mode, channels = (
+        setting(node, "auto_pad", "NOTSET"),
+        _weights(node)[1] * setting(node, "group", 1),
+    )
+    if given := setting(node, "output_shape"):
+        return [(batch, channels, *given[-len(image) :])]
+    try:
+        kernel = kernel_settings(node)
+    except NotConstant:
+        return [(batch, channels, *(sz.unknown() for _ in image))]
+    extras, sizes = setting(node, "output_padding") or [0] * len(image), list[Size]()
+    for size, extra, (reach, stride, before, after) in zip(image, extras, kernel, strict=True):
+        if not mode.startswith("SAME"):
+            sizes.append((size - 1) * stride + reach + extra - (before + after) * (mode != "VALID"))
+        else:  # onnxruntime does not pad outwards to reach the standard's size.
+            sizes.append(size * stride if reach + extra >= stride else sz.unknown())
+    return [(batch, channels, *sizes)]
 
 
 @result_sizes("MaxPool", "AveragePool", "LpPool")
