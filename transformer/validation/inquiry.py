@@ -230,8 +230,8 @@ class Inquiry:
         roots = [
             key
             for key, (_, sight) in worst.items()
-            if sight.source in failed
-            or (key in forced and not self._verdict(sight, self._expected).passed)
+            if sight.source in failed or key in forced
+            if not self._verdict(sight, self._expected).passed
         ]
         if observation.failure:
             roots += [name for name in operands(observation.failure[0]) if name in worst]
