@@ -26,6 +26,26 @@ def _options(
     ] = None,
     plan: Annotated[Path | None, typer.Option(help="A mesh and annotations, from a file.")] = None,
     dim: Dim = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="The most that a device may take, such as 4GiB."),
+    ] = None,
+    strategy: Annotated[
+        str | None, typer.Option(help="Only tensor, data, sequence or pipeline parallelism.")
+    ] = None,
+    objective: Annotated[
+        str | None, typer.Option(help="latency (the default) or throughput.")
+    ] = None,
+    link: Annotated[
+        str | None,
+        typer.Option(help="shared-memory (the default), nvlink, pcie, 10gbe, 1gbe or wifi."),
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="cpu-core (the default), cpu or gpu.")] = None,
+    latency: Annotated[
+        float | None, typer.Option(help="The link's seconds for each message.")
+    ] = None,
+    bandwidth: Annotated[float | None, typer.Option(help="The link's bytes a second.")] = None,
+    flops: Annotated[float | None, typer.Option(help="A device's operations a second.")] = None,
 ) -> dict[str, Any]:
     specs = {}
     for text in shard or ():
@@ -35,7 +55,10 @@ def _options(
                 f"--shard {text!r} has no name. Write NAME=SPEC, such as 'w=_, tp'."
             )
         specs[name.strip()] = spec
-    return {"devices": devices, "mesh": mesh, "shard": specs, "plan": plan, "dims": parse_dims(dim)}
+    own = {"mesh": mesh, "shard": specs, "plan": plan, "dims": parse_dims(dim)}
+    goal = {"devices": devices, "memory": memory, "strategy": strategy, "objective": objective}
+    speeds = {"latency": latency, "bandwidth": bandwidth, "flops": flops}
+    return {**own, **goal, "link": link, "device": device, **speeds}
 
 
 def with_split_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from shardwright.cli.terminal import show, show_table, size
 
 if TYPE_CHECKING:
+    from shardwright.formats.plans import Plan
     from shardwright.planning.overview import DirectionSummary, ModelSummary, ValueSummary
     from shardwright.summary import CollectiveSummary, PartitionSummary
 
@@ -95,3 +96,26 @@ def show_model(summary: ModelSummary) -> None:
         for (length, names, cost), same in directions.items()
     ]
     _table([">Splits along", "Of", ">Times", ">Weights", ">Collectives each"], folded)
+
+
+def show_forecasts(plan: Plan) -> None:
+    """What the planner predicts for its choice, and for the runners-up."""
+    rows = [
+        (
+            _pairs(forecast.mesh) + " (chosen)" * (forecast is plan.forecasts[0]),
+            size(forecast.weight_bytes),
+            size(forecast.memory_bytes),
+            forecast.collectives,
+            size(forecast.traffic_bytes),
+            f"{forecast.seconds * 1e3:,.1f} ms",
+            f"{forecast.calls_per_second:,.1f}",
+        )
+        for forecast in plan.forecasts
+    ]
+    if rows:
+        at = f" at {_pairs(dict(plan.sizes))}" if plan.sizes else ""
+        show(f"Predicted{at}; weights and memory are those of the fullest device")
+    _table(
+        ["Mesh", ">Weights", ">Memory", ">Collectives", ">Traffic", ">A call", ">Calls a second"],
+        rows,
+    )

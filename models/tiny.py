@@ -14,13 +14,19 @@ from onnx import TensorProto, helper, numpy_helper
 
 
 class _Graph:
-    def __init__(self, seed: int) -> None:
-        self.rng = np.random.default_rng(seed)
+    def __init__(self, seed: int | None) -> None:
+        self.rng = None if seed is None else np.random.default_rng(seed)
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[TensorProto] = []
         self.scope = ""
 
     def weight(self, name: str, *shape: int, mean: float = 0) -> str:
+        if self.rng is None:
+            absent = TensorProto(name=self.scope + name, data_type=TensorProto.FLOAT, dims=shape)
+            absent.data_location = TensorProto.EXTERNAL
+            absent.external_data.add(key="location", value="absent.data")
+            self.weights.append(absent)
+            return absent.name
         scale = shape[0] ** -0.5 if len(shape) > 1 else 0.1
         array = mean + scale * self.rng.standard_normal(shape, np.float32)
         self.weights.append(numpy_helper.from_array(array, self.scope + name))
@@ -59,12 +65,14 @@ def transformer(
     *,
     fused: bool = False,
     cache: bool = False,
-    seed: int = 0,
+    mlp: int | None = None,
+    seed: int | None = 0,
 ) -> onnx.ModelProto:
     """A decoder whose embedding is tied to its head, with a symbolic batch and sequence.
 
     `fused` packs Q, K and V into one matrix. `cache` adds past and present keys and values, and
-    the mask then covers both the past and the new tokens.
+    the mask then covers both the past and the new tokens. Without a `seed`
+    there are no weights, only their shapes.
     """
     g, kv_heads, head = _Graph(seed), kv_heads or heads, width // heads
     info = helper.make_tensor_value_info
@@ -121,8 +129,8 @@ def transformer(
         h = g("MatMul", g("Softmax", g("Add", scores, mask)), v)
         h = g("Reshape", g("Transpose", h, perm=[0, 2, 1, 3]), shape(batch, seq, width))
         x = g("Add", x, g.linear("attention.out", h, width, width))
-        h = g("Gelu", g.linear("mlp.up", g.norm("mlp_norm", x, width), width, 4 * width))
-        x = g("Add", x, g.linear("mlp.down", h, 4 * width, width))
+        h = g("Gelu", g.linear("mlp.up", g.norm("mlp_norm", x, width), width, mlp or 4 * width))
+        x = g("Add", x, g.linear("mlp.down", h, mlp or 4 * width, width))
     g.scope = ""
     g("MatMul", g.norm("norm", x, width), g("Transpose", table))
     g.nodes[-1].output[0] = "logits"

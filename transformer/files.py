@@ -42,6 +42,12 @@ def _is_partition(folder: Path) -> bool:
     return all(_OURS.fullmatch(p.relative_to(folder).as_posix()) for p in folder.rglob("*"))
 
 
+def with_data_files(model: Path) -> list[Path]:
+    """A model's file, and those beside it that are named as its data would be."""
+    beside = model.parent.glob(f"{glob.escape(model.stem)}*")
+    return [model, *(path for path in beside if path.name.endswith(("data", ".bin")))]
+
+
 def check_apart(output: PathLike, inputs: Iterable[PathLike | None]) -> None:
     """Refuse an output that is an input under any name, or holds one, or is part of one."""
     target = Path(output).resolve()

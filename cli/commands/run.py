@@ -1,6 +1,5 @@
 """`shardwright run`."""
 
-import glob
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import typer
 from shardwright.cli import terminal
 from shardwright.cli.app import Force, Json, ModelOrFolder, app
 from shardwright.errors import ShardwrightError
-from shardwright.files import check_apart, check_output, staged
+from shardwright.files import check_apart, check_output, staged, with_data_files
 from shardwright.runtime.launcher import launched_rank
 
 
@@ -34,7 +33,7 @@ def command(
     from shardwright.arrays import write_arrays
 
     def check_destination(output: Path) -> None:
-        check_apart(output, [path, inputs, *path.parent.glob(f"{glob.escape(path.name)}?data")])
+        check_apart(output, [*with_data_files(path), inputs])
         check_output(output, force=force)
 
     if output is not None and launched_rank() is None:  # A rank may not leave the others waiting.

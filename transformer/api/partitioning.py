@@ -16,6 +16,7 @@ from shardwright.graph.nodes import all_values
 from shardwright.graph.values import final_sharding
 from shardwright.partitioning.folder import Folder, assemble, write_folder
 from shardwright.partitioning.scheduling import schedule
+from shardwright.propagation.aligning import align_to_blocks
 from shardwright.propagation.attaching import attach
 from shardwright.propagation.bodies import with_bodies
 from shardwright.propagation.choosing import decide
@@ -57,6 +58,7 @@ def propagated(model: ModelLike, options: SplitOptions) -> tuple[Prepared, Plan]
     prepared = prepare(model, options.get("dims"))
     plan = choose_plan(prepared, options)
     attach(prepared.model, plan)
+    align_to_blocks(prepared.rules)
     propagate(prepared.model.graph, prepared.rules)
     return prepared, plan
 

@@ -54,10 +54,10 @@ def _feeds(inputs: Inputs) -> Mapping[str, Any]:
 
 
 def _run_file(path: Path, inputs: Inputs, engine: Engine) -> dict[str, Any] | None:
-    """The outputs of onnxruntime on the file itself; None if NumPy lacks a type at its edge."""
+    """The outputs of onnxruntime on the file itself; None if it cannot handle one of its types."""
     try:
         session = engine.open(path)
-    except ShardwrightError:
+    except ShardwrightError as error:
         from shardwright.api.models import load
         from shardwright.formats.onnx_reader import require_weights
         from shardwright.formats.versions import require_runnable
@@ -65,6 +65,8 @@ def _run_file(path: Path, inputs: Inputs, engine: Engine) -> dict[str, Any] | No
         # These know the common causes, and say what to do.
         require_weights(model := load(path))
         require_runnable(model)
+        if "Could not find an implementation" in str(error):  # such as MatMul in bfloat16
+            return None
         raise
     required, optional, results = (
         [Argument(port.name, port.type, port.shape or None) for port in ports]

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from shardwright.errors import ShardwrightError
 from shardwright.formats.annotations.translating import deserialize, read_annotations
 from shardwright.formats.soundness import check_structure
-from shardwright.formats.weights import DataFile, StoredTensor
+from shardwright.formats.weights import BorrowedTensor, DataFile, StoredTensor
 from shardwright.formats.wire import INSIDE, read_skeleton
 from shardwright.graph.nodes import all_graphs, stamp_versions
 
@@ -108,6 +108,8 @@ def adopt(model: ir.Model, path: Path | None = None, file: DataFile | None = Non
     files = {INSIDE: file} if file else {}
 
     def opened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if path is None and isinstance(tensor, ir.serde.TensorProtoTensor):
+            return BorrowedTensor(tensor)
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
         if tensor.location != INSIDE:

@@ -21,6 +21,19 @@ _LARGEST_FILE = 64 << 20
 
 
 @dataclass(frozen=True)
+class Forecast:
+    """What the planner predicts for one mesh. Bytes of memory are those of the fullest device."""
+
+    mesh: dict[str, int]
+    weight_bytes: int
+    memory_bytes: int
+    collectives: int
+    traffic_bytes: int
+    seconds: float
+    calls_per_second: float
+
+
+@dataclass(frozen=True)
 class Plan:
     """How to split a model. Names are exact or globs."""
 
@@ -33,10 +46,14 @@ class Plan:
     """What the file says above each name; above everything, for the empty name."""
     origin: str = field(default="", compare=False)
     """The file that it came from, for errors."""
+    forecasts: tuple[Forecast, ...] = field(default=(), compare=False)
+    """If the planner made it: its own forecast, then those of the runners-up."""
+    sizes: Mapping[str, int] = field(default_factory=dict, compare=False)
+    """The sizes that the forecasts are for."""
 
     def to_toml(self) -> str:
         """The plan as a file."""
-        lines = [*self._comment(""), f"version = {VERSION}", "", "[mesh]"]
+        lines = [*self._heading(), *self._comment(""), f"version = {VERSION}", "", "[mesh]"]
         lines += [f"{_key(name)} = {size}" for name, size in self.mesh.sizes.items()]
         stages = {name: _ANY if at == ANY_STAGE else at for name, at in self.stages.items()}
         for title, table in (("shard", self.shard), ("stages", stages)):
@@ -44,6 +61,13 @@ class Plan:
             for name, setting in table.items():
                 lines += [*self._comment(name), f"{_toml(name)} = {_toml(setting)}"]
         return "\n".join(lines) + "\n"
+
+    def _heading(self) -> list[str]:
+        return [
+            f"# Predicted: {own.memory_bytes / 1e6:,.0f} MB on the fullest device, "
+            f"{own.collectives} collectives and {own.seconds * 1e3:,.1f} ms a call."
+            for own in self.forecasts[:1]
+        ]
 
     def _comment(self, name: str) -> list[str]:
         lines = self.comments.get(name, "").splitlines()

@@ -70,6 +70,14 @@ class StoredTensor(ir.LazyTensor):
         self.file, self.offset = file, offset
 
 
+class BorrowedTensor(ir.LazyTensor):
+    """A tensor in the caller's ModelProto, which renaming or serializing this one leaves alone."""
+
+    def __init__(self, tensor: ir.TensorProtocol) -> None:
+        shape = ir.Shape(tensor.shape.numpy(), frozen=True)
+        super().__init__(lambda: tensor, tensor.dtype, shape, name=tensor.name)
+
+
 class TensorShare(ir.LazyTensor):
     """Some positions of each dimension of another tensor."""
 
@@ -143,7 +151,8 @@ def sample(tensor: ir.TensorProtocol) -> bytes:
     if isinstance(source, StoredTensor):
         starts = range(0, max(source.nbytes - 64, 1), source.nbytes // 4 + 1)
         return b"".join(os.pread(source.file.descriptor, 64, source.offset + at) for at in starts)
-    return b"" if isinstance(source, ir.LazyTensor) else source.numpy().flat[:256].tobytes()
+    computed = isinstance(source, ir.LazyTensor) and not isinstance(source, BorrowedTensor)
+    return b"" if computed else source.numpy().flat[:256].tobytes()
 
 
 def _source(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -54,7 +54,7 @@ def cut(block: Block) -> list[Piece]:
     """The segments and collectives of a device, without the nodes that nothing needs.
 
     What is computed from weights alone goes to the segment that first reads it, where onnxruntime
-    can fold it or fuse it.
+    can fold it or fuse it. So does a DequantizeLinear.
     """
     collectives = [
         item
@@ -84,7 +84,8 @@ def cut(block: Block) -> list[Piece]:
     for node in reversed(operands):
         uses = [first_use[value] for value in node.outputs if value in first_use]
         if uses and stored_tensor(node.outputs[0]) is None:
-            at = position[node] = min(uses) if node in constant else position[node]
+            follows = node in constant or node.op_type == "DequantizeLinear"
+            at = position[node] = min(uses) if follows else position[node]
             live.append(node)
             for value in operands[node]:
                 first_use[value] = min(at, first_use.get(value, at))

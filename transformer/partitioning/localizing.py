@@ -151,7 +151,10 @@ class _Localizer(Device):
     def _slice(self, step: Slice) -> None:
         source = step.operand.value
         tensor = stored(source)
-        if tensor is not None and (len(source.uses()) == 1 or tensor.size <= SMALL):
+        # onnxruntime can neither slice types below a byte, nor prepack what it has sliced.
+        if tensor is not None and (
+            len(source.uses()) == 1 or tensor.size <= SMALL or tensor.dtype.bitwidth <= 8
+        ):
             self._share(step.result)
             return
         value = first = self.value(step.operand)

@@ -13,6 +13,7 @@ from shardwright.graph.names import Names
 from shardwright.graph.nodes import Link, all_values, bodies, captured, is_random, reads, setting
 from shardwright.graph.values import dims, final_sharding, nbytes, stored
 from shardwright.ops.factors import Choice, opaque
+from shardwright.ops.quantized_blocks import must_stay_stored
 from shardwright.partitioning.deferring import defer_sums
 from shardwright.partitioning.staging import staged_order
 from shardwright.partitioning.steps import (
@@ -64,6 +65,7 @@ class _Scheduler:
         self.steps: dict[ir.Graph | None, list[Step]] = {model.graph: []}
         """A reshard goes to the graph that defines its value, so a loop does not repeat it."""
         self.placed: dict[ir.Value, dict[int, list[Placed]]] = {}
+        self.copies: dict[tuple[ir.Value, Sharding, int], Placed] = {}
         self.computed: dict[ir.Value, int] = {}
         """The stage that first computed each value."""
         self.named = {value.name: value for value in all_values(model.graph)}
@@ -85,10 +87,14 @@ class _Scheduler:
             return
         choice = self.choices.get(node) or _unsplit(node)
         reason = choice.rule.reason or f"{node.op_type} needs it so"
-        operands = [
-            None if value is None else self._obtain(value, sharding, stage, reason)
-            for value, sharding in zip(node.inputs, choice.operands, strict=True)
-        ]
+        operands: list[Placed | None] = []
+        for index, (value, sharding) in enumerate(zip(node.inputs, choice.operands, strict=True)):
+            if value is None:
+                operands.append(None)
+            elif must_stay_stored(node, index):
+                operands.append(self._stored_as(value, sharding, stage))
+            else:
+                operands.append(self._obtain(value, sharding, stage, reason))
         captures = {v: self._obtain(v, _whole(v), stage, reason) for v in captured(node)}
         results = [
             self._made(*pair, stage) for pair in zip(node.outputs, choice.results, strict=True)
@@ -97,6 +103,15 @@ class _Scheduler:
         for result in results if is_random(node) else ():
             if result.name:
                 self.placed[result.value][stage] = [self._shared_draw(result)]
+
+    def _stored_as(self, value: ir.Value, sharding: Sharding, stage: int) -> Placed:
+        """A weight that the device stores as one reader needs it, however it is annotated."""
+        own = self._on_stage(value, stage)[0]
+        if own.sharding == sharding:
+            return own
+        if (key := (value, sharding, stage)) not in self.copies:
+            self.copies[key] = Placed(value, sharding, stage, self._name(own, "share"))
+        return self.copies[key]
 
     def _made(self, value: ir.Value, sharding: Sharding, stage: int) -> Placed:
         placed = Placed(value, sharding, stage, self._own_name(value))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import onnx
@@ -16,7 +17,9 @@ from shardwright.manifest import SHARDINGS_KEY, STAMP_LENGTH, WEIGHTS
 from shardwright.partitioning.cutting import Cut, stored_tensor
 from shardwright.partitioning.describing import type_name
 from shardwright.partitioning.items import LocalProgram
+from shardwright.partitioning.widening import as_written, widen_bfloat16
 from shardwright.sharding.spec import format_spec
+from shardwright.sharding.tensor import Sharding
 
 
 @dataclass
@@ -63,13 +66,15 @@ def segment_proto(
     for value in cut.stored:
         tensor = stored_tensor(value)
         assert tensor is not None
+        tensor = as_written(value, tensor)
         ir.serde.serialize_tensor_into(graph.initializer.add(), weights.add(value, tensor))
         graph.initializer[-1].name = value.name or ""
     for values, infos in ((cut.inputs, graph.input), (cut.outputs, graph.output)):
         for value in values:
             type_name(value.type, value.name)
             ir.serde.serialize_value_into(infos.add(), value)
-    _carry_as_float(graph)
+    widen_bfloat16(graph)
+    _carry_as_float(graph, program.shardings)
     named = [*cut.inputs, *cut.stored, *(value for node in cut.nodes for value in node.outputs)]
     split = ((value.name, program.shardings.get(value.name or "")) for value in named)
     specs = {name: format_spec(sharding) for name, sharding in split if sharding is not None}
@@ -102,11 +107,16 @@ def _store_nested(body: ir.Graph, weights: Weights) -> None:
                 node.attributes.add(ir.AttrTensor("value", tensor))
 
 
-def _carry_as_float(graph: onnx.GraphProto) -> None:
-    """Types that NumPy lacks cannot enter or leave a session. float32 holds them exactly."""
+def _carry_as_float(graph: onnx.GraphProto, shardings: Mapping[str, Sharding]) -> None:
+    """Types that NumPy lacks cannot enter or leave a session. float32 holds them exactly.
+
+    Partial results in float16 travel so too: a part may overflow where the whole does not.
+    """
     for info in (*graph.input, *graph.output):
         kind = info.type.tensor_type
-        if not kind.elem_type or ir.DataType(kind.elem_type).numpy().isbuiltin == 1:
+        native = not kind.elem_type or ir.DataType(kind.elem_type).numpy().isbuiltin == 1
+        partial = info.name in shardings and shardings[info.name].unreduced
+        if native and not (partial and kind.elem_type == onnx.TensorProto.FLOAT16):
             continue
         inner = f"{info.name}.{ir.DataType(kind.elem_type).name.lower()}"
         _rename(graph, info.name, inner)

@@ -116,6 +116,11 @@ class Directions:
                     elif direction.leaf not in followed:
                         direction.gathered[value] = None
 
+    def places(self, value: ir.Value, direction: Direction) -> tuple[int, ...]:
+        """Which of a value's factors, counted across its dimensions, a direction is."""
+        leaves = (leaf for extent in self._of(value) for leaf in extent.leaves())
+        return tuple(index for index, leaf in enumerate(leaves) if leaf is direction.leaf)
+
     def sharding(self, value: ir.Value, split: Mapping[Extent, Layout]) -> Sharding | None:
         """A value's sharding when these leaves are split so, if one can say it."""
         found = [extent.layout(split) for extent in self._of(value)]

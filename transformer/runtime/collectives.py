@@ -65,6 +65,7 @@ class Participant:
         self.collective, self.mesh, self.device = collective, mesh, device
         self.source = manifest.values[collective.operand].sharding(mesh)
         self.target = manifest.values[collective.result].sharding(mesh)
+        self.is_half = manifest.values[collective.result].type == "tensor(float16)"
         self.group = mesh.group(device, collective.axes)
         self.peers = [other for other in self.group if other != device]
         self.sends = not collective.stages or self.group[collective.stages[0]] == device
@@ -78,11 +79,15 @@ class Participant:
         if self.collective.stages:
             return self._send(value, link, *self.collective.stages)
         if self.collective.kind == "all_reduce":
-            return self._all_reduce(value, link)
+            return self._rounded(self._all_reduce(value, link))
         source, target = bound(self.source, sizes), bound(self.target, sizes)
         if self.collective.kind == "reduce_scatter":
-            return self._reduce_scatter(value, source, target, link)
+            return self._rounded(self._reduce_scatter(value, source, target, link))
         return self._redistribute(value, source, target, link)
+
+    def _rounded(self, total: Array) -> Array:
+        """Partial results in float16 come as float32, and are rounded once."""
+        return total.astype(np.float16, copy=False) if self.is_half else total
 
     def _send(self, value: Any, link: Communicator, sender: int, receiver: int | None) -> Any:
         if not self.sends:

@@ -168,12 +168,21 @@ class Ranks:
             self._collected[self._finished] = [self._results.receive(r) for r in self._others]
             self._finished += 1
 
+    def refuse(self, problem: str) -> None:
+        with self._lock:
+            for rank in self._others if self._worker is not None else ():
+                self._calls.send(rank, problem)
+
     def serve(self, *, once: bool) -> None:
         with self._lock:
             while self.rank and self._worker is not None:
                 if (call := self._calls.receive(0)) is None:
                     self._worker = None
                     break
+                if isinstance(call, str):
+                    if once:
+                        raise ShardwrightError(call)
+                    continue
                 self._results.send(0, self._run(self._worker, Call(**call)))
                 if once:
                     self._results.flush()  # MPI makes no progress while the caller has control.

@@ -100,6 +100,9 @@ class Threads:
 
         return wait
 
+    def refuse(self, problem: str) -> None:
+        pass  # No other rank waits.
+
     def serve(self, *, once: bool) -> None:
         pass  # This process is rank 0, and the only one.
 

@@ -61,6 +61,9 @@ class Transport(Protocol):
     def start(self, calls: Sequence[Call]) -> Callable[[], list[Results]]:
         """Start a call on every device. The function returned waits for their results."""
 
+    def refuse(self, problem: str) -> None:
+        """In place of `start`: fail the call on the ranks that wait for exactly one."""
+
     def serve(self, *, once: bool) -> None:
         """On a rank other than 0: take part in calls until rank 0 closes, or in one."""
 
