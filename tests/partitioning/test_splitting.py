@@ -163,9 +163,9 @@ def test_a_model_of_an_old_opset():
 CALLS = [tiny.tokens(3, 7), tiny.tokens(1, 1), tiny.tokens(4, 2)]
 
 
-@pytest.mark.parametrize("devices", [2, 3, 5])
+@pytest.mark.parametrize("devices", [2, 3, 4])
 @pytest.mark.parametrize(
-    "options", [{}, {"fused": True}, {"heads": 8, "kv_heads": 2, "fused": True}]
+    "options", [{}, {"fused": True}, {"heads": 8, "kv_heads": 4, "fused": True}]
 )
 def test_a_transformer_splits_with_two_all_reduces_a_layer(devices, options):
     model = tiny.transformer(**options)

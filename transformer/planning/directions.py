@@ -66,7 +66,8 @@ class Directions:
             self._charge(node, rule, factors[node])
         self.all = [d for d in self._found.values() if d.size != 1 and not d.leaf.tangled]
 
-    def _of(self, value: ir.Value) -> list[Extent]:
+    def extents(self, value: ir.Value) -> list[Extent]:
+        """What each dimension of a value is made of."""
         if value not in self._extents:
             self._extents[value] = [Extent(size) for size in dims(value) or ()]
         return self._extents[value]
@@ -80,7 +81,7 @@ class Directions:
         for value, entries in zip((*node.inputs, *node.outputs), rule.tensors, strict=True):
             if value is None or is_copied(value):
                 continue
-            for extent, entry in zip(self._of(value), entries, strict=True):
+            for extent, entry in zip(self.extents(value), entries, strict=True):
                 if isinstance(entry, str | int):
                     if entry in factors:
                         unify(extent, factors[entry])
@@ -105,7 +106,7 @@ class Directions:
         for value, entries in zip(node.inputs, rule.operands, strict=True):
             if value is None or is_copied(value):
                 continue
-            for extent, entry in zip(self._of(value), entries, strict=True):
+            for extent, entry in zip(self.extents(value), entries, strict=True):
                 if isinstance(entry, str | int) and entry in factors:
                     continue
                 own = [factors[label] for label in labels_of([entry]) if label in factors]
@@ -118,12 +119,12 @@ class Directions:
 
     def places(self, value: ir.Value, direction: Direction) -> tuple[int, ...]:
         """Which of a value's factors, counted across its dimensions, a direction is."""
-        leaves = (leaf for extent in self._of(value) for leaf in extent.leaves())
+        leaves = (leaf for extent in self.extents(value) for leaf in extent.leaves())
         return tuple(index for index, leaf in enumerate(leaves) if leaf is direction.leaf)
 
     def sharding(self, value: ir.Value, split: Mapping[Extent, Layout]) -> Sharding | None:
         """A value's sharding when these leaves are split so, if one can say it."""
-        found = [extent.layout(split) for extent in self._of(value)]
+        found = [extent.layout(split) for extent in self.extents(value)]
         layouts = tuple(layout for layout in found if layout is not None)
         return Sharding(layouts) if len(layouts) == len(found) else None
 

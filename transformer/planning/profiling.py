@@ -10,6 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from shardwright.formats.plans import Plan
+from shardwright.graph.nodes import all_values, bodies, reads
 from shardwright.graph.values import STAGE, Dims, bits, dims, stored
 from shardwright.partitioning.scheduling import schedule
 from shardwright.partitioning.steps import Compute, Control, Move, Placed, Step, flattened
@@ -134,6 +135,9 @@ class _Profiler:
             [self._share(p)[0] for p in side] for side in (step.operands, step.results)
         )
         self.figures["seconds"][at] += self.work.hardware.compute(node, operands, results)
+        graphs = (graph for body in bodies(node) for graph in (body, *body.subgraphs()))
+        for value in (v for graph in graphs for v in all_values(graph) if stored(v) is not None):
+            self._touch(Placed(value, Sharding.whole(len(dims(value) or ())), 0, ""), at)
         for placed in step.results:
             self.spans.setdefault(placed, []).append(at)
         for index, read in enumerate((*step.operands, *step.captures.values())):
@@ -160,5 +164,8 @@ class _Profiler:
             self.spans.setdefault(placed, []).append(at)
 
     def _hold(self, key: object, placed: Placed, at: int, *, is_weight: bool = False) -> None:
-        held = Held(placed.value.name or "", self._bytes(placed), is_weight)
+        source = placed.value
+        while is_weight and (node := source.producer()) is not None and reads(node):
+            source = max(reads(node), key=self.work.bytes)
+        held = Held(source.name or "", self._bytes(placed), is_weight)
         self.held.setdefault(key, held).positions.append(at)

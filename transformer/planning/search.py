@@ -33,6 +33,8 @@ MIB = 2**20
 _WIDEST_TENSOR_AXIS = 64
 _UNEVEN = 1.2
 """Without a budget a device may hold this many times the least weights that any plan gives it."""
+_PIPELINE_MARGIN = 1.05
+"""A pipeline is full only while calls queue up, so for throughput it must win by this much."""
 _NODES_TO_SCHEDULE = 20_000
 """Meshes are scheduled in full until this many nodes have been, but at least two."""
 
@@ -290,7 +292,8 @@ class Search:
             return staging.seconds
         (batch,) = self.work.numbers((self.batch,))
         # Devices of the data axis beyond the batch are there for calls with more rows.
-        return staging.period / max(candidate.plan.mesh.sizes.get("dp", 1) / max(batch, 1), 1)
+        period = staging.period / max(candidate.plan.mesh.sizes.get("dp", 1) / max(batch, 1), 1)
+        return period * (_PIPELINE_MARGIN if candidate.stages > 1 else 1)
 
     def _check_gain(self, best: Candidate) -> None:
         assert best.staging is not None

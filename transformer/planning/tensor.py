@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import highspy
 import numpy as np
@@ -17,10 +18,10 @@ from shardwright.planning.directions import Direction
 from shardwright.planning.factoring import Extent
 from shardwright.planning.workload import Workload
 from shardwright.sharding.coverage import covers
-from shardwright.sharding.layout import Layout, even, layout_of, tabulated
+from shardwright.sharding.layout import WHOLE, Layout, even, layout_of, tabulated
 from shardwright.sharding.mesh import Axis
 from shardwright.sharding.regrouping import divide
-from shardwright.sharding.sizes import evaluate
+from shardwright.sharding.sizes import Size, evaluate
 from shardwright.sharding.tensor import Sharding
 
 _NOT_WORTH_IT = 0.02
@@ -93,12 +94,7 @@ class TensorSearch:
     def _priced(self, bundles: list[Bundle], axis: Axis) -> Option | None:
         work, bundle, count = self.work, bundles[0], len(bundles)
         split = _layouts(bundle, axis, [0.0] * axis.size)
-        shares: dict[ir.Node, float] = {}
-        for direction in bundle:
-            largest = evaluate(split[direction.leaf].length(direction.size, {axis.name: 0}), {})
-            for node in direction.nodes:
-                shares[node] = shares.get(node, 1) * largest / _size(direction)
-        seconds = -sum(work.seconds(node) * (1 - share) for node, share in shares.items())
+        seconds = -self._gain(bundle, split, axis)
         major, link = bundle[0], work.hardware.transfer
         transfers = [("all_reduce", work.bytes(node.outputs[0])) for node in major.reduced]
         transfers += [("all_gather", work.bytes(value)) for value in major.gathered]
@@ -114,6 +110,25 @@ class TensorSearch:
             mean = sum(held) / axis.size
             saved += nbytes(weight) - (mean + (held[-1] - mean) / count)
         return Option(bundles, seconds * count, saved * count, len(transfers) * count)
+
+    def _gain(self, bundle: Bundle, split: Mapping[Extent, Layout], axis: Axis) -> float:
+        """The seconds of arithmetic that the device with the largest shares is spared."""
+        work = self.work
+
+        @cache
+        def length(extent: Extent) -> Size:
+            return (extent.layout(split) or WHOLE).length(extent.size, {axis.name: 0})
+
+        def shape(value: ir.Value | None) -> tuple[int, ...]:
+            if value is None or value not in bundle[0].values:
+                return work.numbers(dims(value) or ())
+            return work.numbers(tuple(length(e.root()) for e in work.directions.extents(value)))
+
+        gain = 0.0
+        for node in (node for node in bundle[0].nodes if node not in work.constant):
+            operands, results = [*map(shape, node.inputs)], [*map(shape, node.outputs)]
+            gain += work.seconds(node) - work.hardware.compute(node, operands, results)
+        return gain
 
     def shardings(
         self, chosen: Sequence[Option], axis: Axis
@@ -133,9 +148,14 @@ class TensorSearch:
         return found
 
     def lean(self, options: Sequence[Option]) -> list[Option]:
-        """The fastest choice among those that divide nearly all the weights that can be divided."""
+        """The fewest collectives that divide nearly all the weights that can be, then the fastest.
+
+        That holds up at any size of call, where the fastest choice is so only at the planned one.
+        """
         most = sum(option.saved for option in _solve(options, [-o.saved for o in options]) or ())
-        return fastest(options, saving=most - _NOT_WORTH_IT * self.total) or []
+        scale = 2 * sum(abs(option.seconds) for option in options) or 1
+        costs = [option.collectives + option.seconds / scale for option in options]
+        return _solve(options, costs, saving=most - _NOT_WORTH_IT * self.total) or []
 
 
 def _nests(major: Direction, minor: Direction, axis: Axis) -> bool:

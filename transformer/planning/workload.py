@@ -39,6 +39,7 @@ class Workload:
     hardware: Hardware
 
     def __post_init__(self) -> None:
+        self._seconds: dict[ir.Node, float] = {}
         self._shapes: dict[Dims, tuple[int, ...]] = {}
 
     def numbers(self, sizes: Dims) -> tuple[int, ...]:
@@ -71,10 +72,11 @@ class Workload:
         """How long a node takes unsplit. onnxruntime folds one that depends on weights alone."""
         if node in self.constant:
             return 0
+        if node in self._seconds:
+            return self._seconds[node]
         operands = [self.numbers(dims(value) or ()) for value in node.inputs]
-        return self.hardware.compute(
-            node, operands, [self.numbers(dims(v) or ()) for v in node.outputs]
-        )
+        results = [self.numbers(dims(value) or ()) for value in node.outputs]
+        return self._seconds.setdefault(node, self.hardware.compute(node, operands, results))
 
     @cached_property
     def total_seconds(self) -> float:
