@@ -14,6 +14,13 @@ from benchmarks.harness import race
 from models import jax_twins
 
 BATCH = 8
+MODELS = {
+    "A transformer": jax_twins.transformer,
+    "A convolutional net": jax_twins.convolutional,
+    "A scan": jax_twins.recurrent,
+    "A vmapped gather and scatter": jax_twins.indexing,
+    "The same, beside a ScatterND that needs one thread": partial(jax_twins.indexing, racy=True),
+}
 
 
 def _caller(source: str | bytes, inputs: list[np.ndarray]) -> partial:
@@ -25,13 +32,7 @@ def _caller(source: str | bytes, inputs: list[np.ndarray]) -> partial:
 
 
 def main() -> None:
-    builders = (
-        jax_twins.transformer,
-        jax_twins.convolutional,
-        jax_twins.recurrent,
-        jax_twins.indexing,
-    )
-    for build in builders:
+    for title, build in MODELS.items():
         twins = build()
         inputs = twins.inputs(BATCH)
         contenders = {"written in ONNX": _caller(twins.direct.SerializeToString(), inputs)}
@@ -42,4 +43,4 @@ def main() -> None:
         expected = np.asarray(twins.function(*inputs))
         for call in contenders.values():
             np.testing.assert_allclose(call()[0], expected, atol=1e-4 * np.abs(expected).max())
-        race(f"One call of the {build.__name__} model, batch {BATCH}, one thread", contenders, 31)
+        race(f"{title}: one call, batch {BATCH}, one thread", contenders, 31)

@@ -154,8 +154,11 @@ def recurrent(width: int = 256, length: int = 128) -> Twins:
     )
 
 
-def indexing(rows: int = 2048, count: int = 512, width: int = 64) -> Twins:
-    """For each table of a batch, under `vmap`: read some rows, and add them to others."""
+def indexing(rows: int = 2048, count: int = 512, width: int = 64, *, racy: bool = False) -> Twins:
+    """For each table of a batch, under `vmap`: read some rows, and add them to others.
+
+    If `racy`, the ONNX has ScatterND, which is faster but loses repeated rows on several threads.
+    """
 
     def one(table, sources, targets):
         return table.at[targets].add(table[sources])
@@ -165,9 +168,13 @@ def indexing(rows: int = 2048, count: int = 512, width: int = 64) -> Twins:
         return [_normal(0, batch, rows, width), *indices]
 
     table, index = f"float[batch, {rows}, {width}]", f"int32[batch, {count}]"
+    by_elements = """to = Unsqueeze(targets, last)  shape = Shape(found)  places = Expand(to, shape)
+        y = ScatterElements<axis=1, reduction="add">(tables, places, found)"""
+    by_rows = """at = Cast<to=7>(targets)  to = Unsqueeze(at, last)  all = Shape(to)
+        first = Constant<value_int=0>()  ones = ConstantOfShape<value=int64[1]{1}>(all)
+        own = CumSum<exclusive=1>(ones, first)  places = Concat<axis=2>(own, to)
+        y = ScatterND<reduction="add">(tables, places, found)"""
     text = f"""({table} tables, {index} sources, {index} targets) => ({table} y) {{
         wide = Cast<to=7>(sources)  column = Unsqueeze(wide, last)
-        found = GatherND<batch_dims=1>(tables, column)
-        to = Unsqueeze(targets, last)  shape = Shape(found)  places = Expand(to, shape)
-        y = ScatterElements<axis=1, reduction="add">(tables, places, found) }}"""
+        found = GatherND<batch_dims=1>(tables, column)  {by_rows if racy else by_elements} }}"""
     return Twins(jax.vmap(one), _model(text, {"last": np.array([-1])}), inputs)

@@ -9,7 +9,6 @@ from shardwright.errors import ShardwrightError
 from shardwright.formats.stablehlo import dialects
 from shardwright.graph import editing
 from shardwright.graph.builder import Builder
-from shardwright.graph.names import Names
 from shardwright.graph.nodes import all_graphs, all_values, stamp_versions
 from shardwright.graph.shapes.inference import infer_node, infer_shapes
 from shardwright.graph.values import SMALL, Dim, ranked, stored
@@ -53,7 +52,6 @@ def lower(model: ir.Model) -> None:
     calls.open_calls(model)
     inline(model)
     apply_rules(model, [calls.open_tuple])
-    calls.flatten_results(graph, Builder(model.opset_imports, Names.of(model)))
     editing.remove_dead_code(graph)
     _free_input_sizes(graph)
     infer_shapes(model)

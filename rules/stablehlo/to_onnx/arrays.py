@@ -50,7 +50,7 @@ def reshape(op: Emitter, x: ir.Value, shape: Sequence[Length]) -> ir.Value:
         return x
     dynamic = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
     if not dynamic and stored(x) is not None and (array := constant(x)) is not None:
-        return op.constant(array.reshape([int(n) for n in shape if isinstance(n, int)]), like=x)
+        return op.constant(array.reshape([n for n in shape if isinstance(n, int)]), like=x)
     if source is not None and (axes := _added_ones(source, target)):
         return op.Unsqueeze(x, axes=axes)
     if source is not None and (axes := _added_ones(target, source)):

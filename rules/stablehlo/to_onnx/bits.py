@@ -8,11 +8,14 @@ import onnx_ir as ir
 from shardwright.formats.stablehlo.attributes import option
 from shardwright.rules.stablehlo.to_onnx.arrays import arange, rank, reshape
 from shardwright.rules.stablehlo.to_onnx.emitter import (
+    BF16,
     BOOL,
     F32,
     F64,
     I32,
     I64,
+    U16,
+    U32,
     U64,
     Emitter,
     dtype_of,
@@ -36,6 +39,8 @@ def _unsigned_type(dtype: ir.DataType) -> ir.DataType:
 def unsigned(op: Emitter, x: ir.Value) -> ir.Value:
     """A value's bits as an unsigned integer of at least one byte."""
     dtype = dtype_of(x)
+    if dtype == BF16:  # By way of float32, which is how bfloat16 is run.
+        return op.cast(right(op, unsigned(op, op.widened(x)), 16), U16)
     if is_float(x):
         return op.BitCast(x, to=int(_unsigned_type(dtype)))
     bits = op.cast(x, _unsigned_type(dtype))
@@ -43,6 +48,8 @@ def unsigned(op: Emitter, x: ir.Value) -> ir.Value:
 
 
 def _from_bits(op: Emitter, bits: ir.Value, dtype: ir.DataType) -> ir.Value:
+    if dtype == BF16:
+        return op.cast(_from_bits(op, left(op, op.cast(bits, U32), 16), F32), BF16)
     if dtype.is_floating_point():
         return op.BitCast(op.cast(bits, _unsigned_type(dtype)), to=int(dtype))
     return op.cast(op.BitwiseAnd(bits, 1) if dtype == BOOL else bits, dtype)

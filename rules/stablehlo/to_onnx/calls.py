@@ -69,22 +69,6 @@ def open_tuple(node: ir.Node, op: Builder) -> ir.Value | None:
     return operands(made)[int(option(node, "index"))] if made else None
 
 
-def flatten_results(graph: ir.Graph, op: Builder) -> None:
-    """Return the elements of a tuple in its place, as programs that come from XLA need."""
-
-    def leaves(value: ir.Value, name: str) -> list[ir.Value]:
-        if made := defined_by(value, "tuple"):
-            return [x for i, v in enumerate(operands(made)) for x in leaves(v, f"{name}[{i}]")]
-        if value.name == name:
-            return [value]
-        leaf = op.Identity(value)
-        leaf.name = op.names.fresh(name)
-        return [leaf]
-
-    graph.outputs[:] = [x for value in graph.outputs for x in leaves(value, str(value.name))]
-    graph.extend(op.nodes)
-
-
 @lowers("custom_call")
 def custom_call(node: ir.Node, op: Emitter, *xs: ir.Value) -> Sequence[ir.Value]:
     """JAX's encodings of CHLO ops and of dynamic `reduce_window` and `top_k` become those ops.

@@ -73,10 +73,11 @@ def _broadcast_together(op: Emitter, xs: Sequence[ir.Value]) -> list[ir.Value]:
 
 def _special(name: str) -> None:
     is_native = name in _NATIVE
-    doc = f"{name.title()}; " * is_native + "StableHLO's expansion" + " in float64" * is_native
+    doc = f"{name.title()}; in float64, StableHLO's expansion" if is_native else None
 
     @elementwise(f"chlo.{name}", doc=doc)
     def lowering(node: ir.Node, op: Emitter, *xs: ir.Value) -> ir.Value:
+        """StableHLO's expansion"""
         if is_native and xs[0].dtype != F64:
             return op.node(name.title(), [op.widened(xs[0])]).outputs[0]
         function = scalar_function(name, dtype_of(xs[0]), len(xs))

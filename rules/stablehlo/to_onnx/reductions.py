@@ -87,14 +87,16 @@ def reduce(
     xs: Sequence[ir.Value],
     inits: Sequence[ir.Value],
     axes: Sequence[int],
+    *,
+    in_order: bool = False,
 ) -> list[ir.Value]:
-    """Reduce some axes of tensors together."""
+    """Reduce some axes of tensors together; if `in_order`, never by a kernel that reorders."""
     sizes = lengths(op, xs[0])
     kept = [axis for axis in range(len(sizes)) if axis not in axes]
     count, kind = product(sizes[axis] for axis in axes), combiner(region)
     if kind and count == 1:
         return finished(op, region, reshape(op, xs[0], [sizes[a] for a in kept]), inits[0])
-    if kind and count != 0 and (result := _native(op, kind, xs[0], axes)) is not None:
+    if kind and count != 0 and not in_order and (result := _native(op, kind, xs[0], axes)):
         return finished(op, region, result, inits[0])
     if count != 0 and (results := _extreme_and_place(op, region, xs, inits, axes)):
         return results

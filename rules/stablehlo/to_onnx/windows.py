@@ -105,11 +105,15 @@ def reduce_window(
     xs, inits = as_arguments(op, region, inputs[:half]), as_arguments(op, region, inputs[half:])
     if results := _cumulative(op, region, xs, inits, windows):
         return results
-    if (kind := combiner(region)) and (pooled := _pool(op, kind, xs[0], inits[0], windows)):
+    # A short sum that is no pool over a batch and channels is cheap to round as the program says.
+    kind, count = combiner(region), product(w.size for w in windows)
+    is_short = kind == "add" and is_float(xs[0]) and count in range(FEW + 1)
+    in_order = is_short and list(windows).count(Window()) < 2
+    if kind and not in_order and (pooled := _pool(op, kind, xs[0], inits[0], windows)):
         return finished(op, region, pooled, inits[0])
     pairs = zip(xs, inits, strict=True)
     parts = [extract(op, padded(op, x, init, windows), windows) for x, init in pairs]
-    return reduce(op, region, [x for x, _ in parts], inits, parts[0][1])
+    return reduce(op, region, [x for x, _ in parts], inits, parts[0][1], in_order=in_order)
 
 
 def _cumulative(

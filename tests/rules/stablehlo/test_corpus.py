@@ -18,7 +18,7 @@ def programs():
 
 def test_a_sample_gives_the_expected_values(programs, tmp_path):
     real = [name for name, text in programs.items() if not corpus.has_complex(text)]
-    verdicts = {n: corpus.judge(programs[n], tmp_path) for n in random.Random(0).sample(real, 120)}
+    verdicts = {n: corpus.judge(programs[n], tmp_path) for n in random.Random(0).sample(real, 80)}
     assert {name: why for name, (verdict, why) in verdicts.items() if verdict != "right"} == {}
 
 

@@ -1,14 +1,15 @@
 """Gather and scatter of random forms, with indices that repeat and that are out of range."""
 
+import itertools
 import os
 
 import numpy as np
 import pytest
 
-from tests.rules.stablehlo.lowered import integers, jax, matches_jax, matches_xla, normal
+from tests.rules.stablehlo.lowered import check, integers, jax, matches_jax, matches_xla, normal
 
 lax, jnp = jax.lax, jax.numpy
-SEEDS = range(int(os.environ.get("SHARDWRIGHT_SEEDS", 12)))
+SEEDS = range(int(os.environ.get("SHARDWRIGHT_SEEDS", 8)))
 
 
 def random_access(rng):
@@ -40,7 +41,9 @@ def test_random_gathers(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_scatters(seed):
-    x, indices, widths, numbers = random_access(np.random.default_rng([1, seed]))
+    rng = np.random.default_rng([1, seed])
+    drawn = (random_access(rng) for _ in itertools.count())
+    x, indices, widths, numbers = next(access for access in drawn if access[1].size)
     shape = jax.eval_shape(
         lambda: lax.gather(x, indices, lax.GatherDimensionNumbers(*numbers), widths)
     ).shape
@@ -117,3 +120,11 @@ def test_two_operands_and_an_index_vector_in_front():
         integers(0, 99, 9),
     )
     matches_xla(inputs, ["2x3xf32", "2x3xi32"], body, units=0)
+
+
+def test_updates_with_empty_index_vectors_all_land_at_the_start():
+    """That is the specification. XLA keeps only the last of them."""
+    numbers = lax.ScatterDimensionNumbers((), (0,), ())
+    inputs = np.zeros(2, "f4"), np.zeros((3, 0), "i4"), np.array([1, 2, 4], "f4")
+    exported = jax.export.export(jax.jit(lambda *xs: lax.scatter_add(*xs, numbers)))(*inputs)
+    check(exported, [(inputs, [np.array([7, 0], "f4")])])

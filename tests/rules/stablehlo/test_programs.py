@@ -16,6 +16,7 @@ from tests.rules.stablehlo.lowered import (
     normal,
     program,
 )
+from tests.support import shardwright
 
 lax, jnp = jax.lax, jax.numpy
 
@@ -131,7 +132,7 @@ def test_a_carried_value_that_grows():
     check(load_text(text), [([normal(n)], [np.tile(normal(n), k)]) for n, k in ((2, 4), (6, 1))])
 
 
-def test_composites_tuples_and_ragged_products():
+def test_composites_tuples_and_ragged_products(tmp_path):
     from jax._src.lax.lax import composite
 
     def function(x, w, sizes):
@@ -148,6 +149,19 @@ def test_composites_tuples_and_ragged_products():
       return %r : {kind}
     }}""")
     check(model, [([normal(2)], [-normal(2), normal(2)])])
+    sw.save(model, tmp_path / "m.onnx")
+    assert sw.validate(model, tmp_path / "m.onnx").passed
+
+
+def test_the_command_line_converts_and_validates_an_export(tmp_path):
+    def function(x, key):
+        return x.reshape(-1, 8) * jax.random.uniform(key, (8,), x.dtype)
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2*n, 4"), jnp.bfloat16)
+    exported = jax.export.export(jax.jit(function))(spec, jax.random.key(0))
+    (tmp_path / "f.bin").write_bytes(exported.serialize())
+    outcome = shardwright("convert", tmp_path / "f.bin", "-o", tmp_path / "f.onnx")
+    assert outcome.code == 0 and "Validation passed" in outcome.out + outcome.err
 
 
 def test_jax_random_numbers_are_the_same():

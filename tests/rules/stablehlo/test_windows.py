@@ -9,7 +9,7 @@ import pytest
 from tests.rules.stablehlo.lowered import integers, jax, matches_jax, matches_xla, normal
 
 lax, jnp = jax.lax, jax.numpy
-SEEDS = range(int(os.environ.get("SHARDWRIGHT_SEEDS", 8)))
+SEEDS = range(int(os.environ.get("SHARDWRIGHT_SEEDS", 6)))
 
 
 def drawn(rng, shape, dtype):

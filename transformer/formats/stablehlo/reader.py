@@ -13,7 +13,7 @@ import onnx_ir as ir
 from shardwright.errors import ShardwrightError
 from shardwright.formats.stablehlo import dialects, exports, sniffing, tensors
 from shardwright.formats.stablehlo.attributes import decode
-from shardwright.formats.stablehlo.bindings import context, mlir
+from shardwright.formats.stablehlo.bindings import context, mlir, stablehlo
 from shardwright.formats.stablehlo.dialects import CALLS, STABLEHLO
 from shardwright.graph.names import Names
 from shardwright.graph.nodes import stamp_versions
@@ -95,6 +95,28 @@ def _result_names(function: Any) -> list[str]:
     return [dialects.result_name(label, i, len(labels)) for i, label in enumerate(labels)]
 
 
+def _flatten_results(function: Any) -> None:
+    """Return the elements of a tuple in its place: neither ONNX nor XLA's runtime has tuples."""
+    if not any(isinstance(kind, mlir.TupleType) for kind in function.type.results):
+        return
+
+    def leaves(value: Any) -> list[Any]:
+        if not isinstance(value.type, mlir.TupleType):
+            return [value]
+        parts = (stablehlo.get_tuple_element(value, i) for i in range(value.type.num_types))
+        return [leaf for part in parts for leaf in leaves(part)]
+
+    terminator = function.entry_block.operations[-1]
+    with mlir.InsertionPoint(terminator):
+        results = [leaf for value in terminator.operands for leaf in leaves(value)]
+        mlir.Operation.create("func.return", operands=results)
+    terminator.erase()
+    signature = mlir.FunctionType.get(function.type.inputs, [value.type for value in results])
+    function.attributes["function_type"] = mlir.TypeAttr.get(signature)
+    if "res_attrs" in function.attributes:
+        del function.attributes["res_attrs"]
+
+
 class _Reader:
     def __init__(self, module: Any, where: str) -> None:
         self.module, self.where = module, where
@@ -140,6 +162,7 @@ class _Reader:
         return candidates[0]
 
     def _main(self, function: Any) -> ir.Graph:
+        _flatten_results(function)
         # The interface takes its names before any op can.
         count = len(function.arguments)
         inputs = [self.names.fresh(_argument_name(function, i) or f"arg{i}") for i in range(count)]
