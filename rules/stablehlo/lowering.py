@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError
+from shardwright.formats.soundness import check_structure
 from shardwright.formats.stablehlo import dialects
 from shardwright.graph import editing
 from shardwright.graph.builder import Builder
@@ -25,6 +26,7 @@ from shardwright.rules.stablehlo.to_onnx import (  # noqa: F401  # they register
     functions,
     fusions,
     gathers,
+    images,
     layout,
     linear_algebra,
     nans,
@@ -50,6 +52,7 @@ def lower(model: ir.Model) -> None:
     """Replace every op of a StableHLO model by standard ONNX ops, in place."""
     graph = model.graph
     calls.open_calls(model)
+    check_structure(model, "the program")
     inline(model)
     apply_rules(model, [calls.open_tuple])
     editing.remove_dead_code(graph)
@@ -64,7 +67,7 @@ def lower(model: ir.Model) -> None:
         if problem := unsupported_type(value):
             raise ShardwrightError(f"cannot convert to ONNX: {value.name!r} {problem}")
     editing.remove_dead_code(graph)
-    apply_rules(model, fusions.RULES)
+    apply_rules(model, [*fusions.RULES, *images.RULES])
     apply_rules(model, nans.RULES)
     _finish(model)
 

@@ -91,6 +91,12 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
+def parts_of(value: ir.Value | None, op_type: str) -> list[ir.Value]:
+    """The operands from which that op makes a value; none if it is made otherwise."""
+    node = made_by(value, op_type)
+    return operands(node) if node else []
+
+
 def uniform(value: ir.Value) -> Any | None:
     """The number that every element of a constant is, if there is one."""
     while node := producer(value, "Expand", "Reshape", "Unsqueeze", "Squeeze", "Identity"):

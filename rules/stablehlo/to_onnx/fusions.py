@@ -24,6 +24,7 @@ from shardwright.rules.stablehlo.to_onnx.emitter import (
     is_float,
     made_by,
     operands,
+    parts_of,
     uniform,
 )
 from shardwright.rules.stablehlo.to_onnx.loops import formal
@@ -31,11 +32,6 @@ from shardwright.rules.stablehlo.to_onnx.registry import apply
 from shardwright.sharding import sizes as sz
 
 _REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
-
-
-def _parts(value: ir.Value | None, op_type: str) -> list[ir.Value]:
-    node = made_by(value, op_type)
-    return operands(node) if node else []
 
 
 def _is_plain(match: Match) -> bool:
@@ -69,19 +65,6 @@ def mean(node: ir.Node, op: Builder) -> ir.Value | None:
     return None
 
 
-@rule("Div")
-def average_pool(node: ir.Node, op: Builder) -> ir.Value | None:
-    """A window's sum over its count is its average."""
-    total, count = operands(node)
-    moved = made_by(total, "Transpose")
-    scaled = _parts(operands(moved)[0] if moved else total, "Mul")
-    if not scaled or not made_by(scaled[0], "AveragePool") or dims(count) != ():
-        return None
-    if uniform(count) is None or uniform(count) != uniform(scaled[1]):
-        return None
-    return op.copy(moved, [scaled[0]]).outputs[0] if moved else scaled[0]
-
-
 def _reduced(value: ir.Value, op_type: str) -> tuple[ir.Value, list[int]] | None:
     node = made_by(value, op_type)
     return (
@@ -91,8 +74,8 @@ def _reduced(value: ir.Value, op_type: str) -> tuple[ir.Value, list[int]] | None
 
 def _softmax_of(shifted: ir.Value, total: ir.Value) -> tuple[ir.Value, int] | None:
     """`x` and the axis, given `x - max(x)` and the sum of its exponentials."""
-    difference, summed = _parts(shifted, "Sub"), _reduced(total, "ReduceSum")
-    if not difference or not summed or _parts(summed[0], "Exp") != [shifted]:
+    difference, summed = parts_of(shifted, "Sub"), _reduced(total, "ReduceSum")
+    if not difference or not summed or parts_of(summed[0], "Exp") != [shifted]:
         return None
     (x, peak), axes = difference, summed[1]
     return (x, axes[0]) if len(axes) == 1 and _reduced(peak, "ReduceMax") == (x, axes) else None
@@ -102,7 +85,7 @@ def _softmax_of(shifted: ir.Value, total: ir.Value) -> tuple[ir.Value, int] | No
 def softmax(node: ir.Node, op: Builder) -> ir.Value | None:
     """Softmax."""
     top, total = operands(node)
-    if (shifted := _parts(top, "Exp")) and (found := _softmax_of(shifted[0], total)):
+    if (shifted := parts_of(top, "Exp")) and (found := _softmax_of(shifted[0], total)):
         return op.Softmax(found[0], axis=found[1])
     return None
 
@@ -111,7 +94,7 @@ def softmax(node: ir.Node, op: Builder) -> ir.Value | None:
 def log_softmax(node: ir.Node, op: Builder) -> ir.Value | None:
     """LogSoftmax."""
     shifted, log_total = operands(node)
-    if (total := _parts(log_total, "Log")) and (found := _softmax_of(shifted, total[0])):
+    if (total := parts_of(log_total, "Log")) and (found := _softmax_of(shifted, total[0])):
         return op.LogSoftmax(found[0], axis=found[1])
     return None
 
@@ -132,9 +115,9 @@ def _mean_of(value: ir.Value) -> ir.Value | None:
 
 def _root_of(value: ir.Value | None) -> ir.Value | None:
     """What a value is the square of."""
-    if (factors := _parts(value, "Mul")) and factors[0] is factors[1]:
+    if (factors := parts_of(value, "Mul")) and factors[0] is factors[1]:
         return factors[0]
-    power = _parts(value, "Pow")
+    power = parts_of(value, "Pow")
     return power[0] if power and uniform(power[1]) == 2 else None
 
 
@@ -144,7 +127,7 @@ def _is_column_of(statistic: ir.Value, x: ir.Value) -> bool:
 
 def _centered(value: ir.Value | None) -> ir.Value | None:
     """`x`, given `x - mean(x)`."""
-    parts = _parts(value, "Sub")
+    parts = parts_of(value, "Sub")
     is_centered = parts and _mean_of(parts[1]) is parts[0] and _is_column_of(parts[1], parts[0])
     return parts[0] if is_centered else None
 
@@ -154,7 +137,7 @@ def _variance_of(value: ir.Value) -> ir.Value | None:
     if x := _centered(_root_of(_mean_of(value))):
         return x
     # The mean of the squares less the square of the mean, which Flax keeps from going below 0.
-    if not (parts := _parts((_parts(value, "Relu") or [value])[0], "Sub")):
+    if not (parts := parts_of((parts_of(value, "Relu") or [value])[0], "Sub")):
         return None
     x, average = _root_of(_mean_of(parts[0])), _root_of(parts[1])
     return x if average and _mean_of(average) is x else None
@@ -162,8 +145,8 @@ def _variance_of(value: ir.Value) -> ir.Value | None:
 
 def _epsilon(deviation: ir.Value, x: ir.Value) -> float | None:
     """`epsilon`, given `sqrt(variance(x) + epsilon)`."""
-    radicand = _parts(_unshaped(deviation), "Sqrt")
-    if not radicand or not (terms := _parts(radicand[0], "Add")):
+    radicand = parts_of(_unshaped(deviation), "Sqrt")
+    if not radicand or not (terms := parts_of(radicand[0], "Add")):
         return None
     return (
         uniform(terms[1]) if _variance_of(terms[0]) is x and _is_column_of(deviation, x) else None
@@ -172,7 +155,7 @@ def _epsilon(deviation: ir.Value, x: ir.Value) -> float | None:
 
 def _factors(value: ir.Value, depth: int = 2) -> tuple[list[ir.Value], list[ir.Value]]:
     """What a product multiplies by, and what it divides by."""
-    if inverse := _parts(value, "Reciprocal"):
+    if inverse := parts_of(value, "Reciprocal"):
         return [], inverse
     if depth and (node := made_by(value, "Mul", "Div")):
         x, y = operands(node)
@@ -244,7 +227,7 @@ def _is_erfc(value: ir.Value, argument: ir.Value) -> bool:
             return actual is argument
         if (number := uniform(model)) is not None:
             return bool(uniform(actual) == number)
-        wanted, found = operands(node), _parts(actual, node.op_type)
+        wanted, found = operands(node), parts_of(actual, node.op_type)
         orders = [found, found[::-1]] if node.op_type in COMMUTATIVE else [found]
         return len(found) == len(wanted) and any(all(map(same, wanted, xs)) for xs in orders)
 
@@ -279,6 +262,6 @@ def sigmoid_gate(match: Match, op: Builder) -> ir.Value | None:
 
 
 RULES = (
-    *(keep_reduced_axes, mean, average_pool, softmax, log_softmax),
+    *(keep_reduced_axes, mean, softmax, log_softmax),
     *(layer_norm, scale_and_bias, tanh_gelu, exact_gelu, sigmoid_gate),
 )

@@ -39,6 +39,8 @@ def test_models_lower_to_the_natural_ops(name, sizes, wanted, unwanted, batch):
     ops = check(twins.export(batch), [(x, [jax.jit(twins.function)(*x)]) for x in inputs])
     assert set(wanted.split()) <= set(ops)
     assert set(unwanted.split()).isdisjoint(ops)
+    if name == "convolutional":  # Of the kernels, and at the two ends.
+        assert ops["Transpose"] == ops["Conv"] + 2
 
 
 def flax_layer_norm(x, g):
@@ -247,3 +249,28 @@ def test_what_onnx_cannot_do_is_refused_by_name(tmp_path, body, message):
         sw.save(model, tmp_path / "out.onnx")
     assert not list(tmp_path.iterdir())
     sw.save(model, tmp_path / "out.mlir")
+
+
+def test_recursion_is_refused():
+    kind = "(tensor<f32>) -> tensor<f32>"
+    body = (
+        f"(%a: tensor<f32>) -> tensor<f32> {{ %0 = call @f(%a) : {kind} return %0 : tensor<f32> }}"
+    )
+    with pytest.raises(sw.ShardwrightError, match="'f' calls itself"):
+        load_as_onnx(load_text(f"func.func @main{body} func.func private @f{body}"))
+
+
+def test_chlo_scan_and_ragged_dot_expand():
+    row, rows = "tensor<3xf32>", "tensor<4x3xf32>"
+    body = f"""%0, %1 = "chlo.scan"(%a, %b) <{{dimension = 0,
+        operandSegmentSizes = array<i32: 1, 1>, resultSegmentSizes = array<i32: 1, 1>}}> ({{
+      ^bb0(%x: {row}, %c: {row}):
+        %s = stablehlo.add %x, %c : {row}
+        stablehlo.return %s, %s : {row}, {row}
+    }}) : ({rows}, {row}) -> ({rows}, {row})"""
+    x, start = normal(4, 3), normal(3)
+    sums = x.cumsum(0) + start
+    check(program([x, start], ["4x3xf32", "3xf32"], body), [([x, start], [sums, sums[-1]])])
+    inputs = x, normal(2, 3, 4), np.array([1, 3], np.int32)
+    exported = jax.export.export(jax.jit(lax.ragged_dot), platforms=["tpu"])(*inputs)
+    check(exported, [(inputs, [lax.ragged_dot(*inputs)])])

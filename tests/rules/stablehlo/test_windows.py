@@ -104,6 +104,25 @@ def test_pools_are_native_and_keep_nan():
     assert set(ops) == {"Transpose", "AveragePool"}
 
 
+def test_what_follows_a_convolution_is_in_a_form_that_folds_into_it():
+    w, mean, deviation = normal(3, 3, 2, 4), normal(4), 1 + normal(4, seed=1) ** 2
+
+    def function(x):
+        y = lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+        return jax.nn.relu(pool((y - mean) / jnp.sqrt(deviation)))
+
+    assert {"Sub", "Div"}.isdisjoint(matches_jax(function, normal(2, 6, 6, 2)))
+
+
+def test_other_operands_of_an_image_keep_their_axes():
+    def function(x, w, row):
+        y = lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+        gated = y * y.mean((1, 2), keepdims=True)
+        return row - y + x, y / row[:, None], gated + y.transpose(0, 2, 1, 3), jnp.tanh(y) * y
+
+    matches_jax(function, normal(3, 3, 3, 3), normal(3, 3, 3, 3, seed=1), normal(3))
+
+
 def test_symbolic_image_sizes_and_gradients():
     def function(x, w):
         def loss(x, w):
