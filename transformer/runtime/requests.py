@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +19,7 @@ from shardwright.runtime.ports import Ports
 from shardwright.runtime.shares import whole_shape
 from shardwright.runtime.transport import Call, Results, Transport
 from shardwright.sharding.mesh import PIPELINE_AXIS
-from shardwright.sharding.sizes import evaluate, substitute
+from shardwright.sharding.sizes import substitute
 
 Launch = Callable[[Sequence[Call]], Callable[[], list[Results]]]
 
@@ -36,6 +38,11 @@ def _caches(ports: Ports) -> dict[str, str]:
     return {name: pasts[stem(name)] for name in presents}
 
 
+def _bound(size: mf.WrittenSize, bindings: Mapping[str, int]) -> int | None:
+    number = None if size is None else substitute(mf.read_size(size), bindings)
+    return number if isinstance(number, int) else None
+
+
 class Request:
     """One request's calls, in order. Make it with `Session.request`."""
 
@@ -51,13 +58,16 @@ class Request:
         self.carry = _caches(ports) if carry is None else dict(carry)
         check_names(list(self.carry), ports.outputs, "output")
         check_names(list(self.carry.values()), ports.inputs, "input")
+        for name, count in Counter(self.carry.values()).items():
+            if count > 1:
+                raise ShardwrightError(f"{count} outputs are carried to {name!r}. Carry only one.")
         self._ports, self._transport, self._launch, self._number = ports, transport, launch, number
         inputs = {port.name: port for port in ports.manifest.inputs}
-        pairs = [
+        self._pairs = [
             (p, inputs[self.carry[p.name]]) for p in ports.manifest.outputs if p.name in self.carry
         ]
-        self._staying = [pair for pair in pairs if self._lie_alike(*pair)]
-        self._moving = [pair for pair in pairs if pair not in self._staying]
+        self._staying = [pair for pair in self._pairs if self._lie_alike(*pair)]
+        self._moving = [pair for pair in self._pairs if pair not in self._staying]
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._held: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -94,29 +104,38 @@ class Request:
             if not self._end.alive:
                 raise ShardwrightError("this request has ended or failed. Start a new one.")
             if self._transport.rank:
-                self._check_as_rank_0_does(input_feed)
                 self._transport.serve(once=True)
                 return [None] * len(wanted)
-            feeds = {**self._held, **input_feed}
-            if not self._started:
-                feeds |= self._empty(feeds)
-            kept = {name: shape for name, shape in self._shapes.items() if name not in feeds}
             joined = [*wanted, *(output for output, _ in self._moving)]
-            calls = ports.hand_out(feeds, joined, kept)
-            for output, input in self._staying:
-                for device in input.devices:
-                    calls[device].request = self._number
-                    calls[device].keep[output.value] = input.value
+            try:
+                calls = self._calls(input_feed, joined)
+            except ShardwrightError as error:
+                # Only this rank knows the carried shapes, and so that the call is wrong.
+                self._transport.refuse(str(error))
+                raise
             try:
                 results = self._launch(calls)()
             except BaseException:
                 self.close()
                 raise
-            return self._remember(results, joined, calls[0].bindings)[: len(wanted)]
+            values = self._remember(results, joined, calls[0].bindings)
+            # The caller may change what it gets, and the next call must not see that.
+            pairs = zip(wanted, values, strict=False)
+            return [deepcopy(value) if port.name in self.carry else value for port, value in pairs]
 
-    def _check_as_rank_0_does(self, feeds: Mapping[str, Any]) -> None:
-        """This rank does not know the carried shapes, so it checks only what it was given."""
-        self._ports.check(feeds, absent=set(self.carry.values()) - set(feeds))
+    def _calls(self, given: Mapping[str, Any], joined: list[mf.Port]) -> list[Call]:
+        if not isinstance(given, Mapping):
+            raise ShardwrightError("give the inputs as a dictionary of arrays, by name.")
+        feeds = {**self._held, **given}
+        if not self._started:
+            feeds |= self._empty(feeds)
+        kept = {name: shape for name, shape in self._shapes.items() if name not in feeds}
+        calls = self._ports.hand_out(feeds, joined, kept)
+        for output, input in self._staying:
+            for device in input.devices:
+                calls[device].request = self._number
+                calls[device].keep[output.value] = input.value
+        return calls
 
     def _remember(
         self, results: list[Results], joined: list[mf.Port], bindings: Mapping[str, int]
@@ -133,16 +152,24 @@ class Request:
         return values
 
     def _empty(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The carried inputs that were left out, wherever one open dimension can be 0."""
         ports = self._ports
-        missing = [a for a in ports.inputs if a.name in self.carry.values() and a.name not in feeds]
-        _, bindings = ports.check(feeds, absent={argument.name for argument in missing})
+        missing = [(output, input) for output, input in self._pairs if input.name not in feeds]
+        _, bindings = ports.check(feeds, absent={input.name for _, input in missing})
         empty = {}
-        for argument in missing:
-            declared = ports.declared[argument.name] or ()
-            sizes = [substitute(mf.read_size(size or 0), bindings) for size in declared]
-            if sum(not isinstance(size, int) for size in sizes) == 1:
-                shape = [evaluate(size, {}, default=0) for size in sizes]
-                empty[argument.name] = np.zeros(shape, dtype_of(argument.type))
+        for output, input in missing:
+            before, after = (ports.manifest.values[port.value] for port in (input, output))
+            shape = [_bound(size, bindings) for size in before.shape or ()]
+            if shape.count(None) > 1 and len(after.shape or ()) == len(shape):
+                # A head's width may be symbolic in the past, yet fixed in the present.
+                fixed = [_bound(size, {}) for size in after.shape or ()]
+                shape = [b if a is None else a for a, b in zip(shape, fixed, strict=True)]
+            if shape.count(None) != 1:
+                raise ShardwrightError(
+                    f"the input {input.name!r} is missing, and its shape does not say how it could "
+                    "start empty. Give it on the request's first call."
+                )
+            empty[input.name] = np.zeros([size or 0 for size in shape], dtype_of(before.type))
         return empty
 
     def close(self) -> None:
