@@ -191,6 +191,20 @@ def test_a_quantized_model_against_its_renamed_copy_with_other_last_bits():
     assert not sw.validate(model, nudged, rtol=1e-4).passed
 
 
+def test_a_changed_setting_is_not_put_down_to_rounding():
+    def with_epsilon(epsilon):
+        model = quantized_mlp()
+        model.graph.node[3].CopyFrom(
+            onnx.helper.make_node("LayerNormalization", ["m0", "gain"], ["x1"], epsilon=epsilon)
+        )
+        gain = np.full(256, 0.3, np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(gain, "gain"))
+        return model
+
+    found = sw.validate(with_epsilon(1e-6), with_epsilon(1e-5)).first_divergence
+    assert found.value == "x1" and "epsilon" in found.detail
+
+
 NOISY = """(float[n,8] x) => (float[n,8] y) {{
     {0} = RandomNormalLike<scale={1}>(x)  m = MatMul(x, w)  s = Add(m, {0})
     u = RandomUniformLike(x)  y = Mul(s, u) }}"""

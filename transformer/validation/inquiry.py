@@ -23,7 +23,7 @@ from shardwright.validation.comparing import (
 )
 from shardwright.validation.excerpts import name_of
 from shardwright.validation.linking import Link
-from shardwright.validation.locating import contrast, origin, unpaired_before
+from shardwright.validation.locating import contrast, is_retuned, origin, unpaired_before
 from shardwright.validation.observing import (
     Observation,
     Scene,
@@ -172,8 +172,25 @@ class Inquiry:
                     moved[s.source], self._typed(s), s.expected, self._bound(s, steady)
                 )
             ]
+        if not doubts and epsilon <= SINGLE and self._retuned:
+            doubts = [self._retuned]
         wrong = unseen | (self._downstream(sight.source for sight in doubts) & set(names))
         return wrong, max((verdict.relative_error for _, verdict in verdicts), default=0.0)
+
+    @cached_property
+    def _retuned(self) -> Sight | None:
+        """A value that is only a little off, but because a setting changed: that is no rounding."""
+        program = self._candidate.program
+        for node in program.graph if program else ():
+            name = name_of(node.outputs[0])
+            theirs = (
+                self._reference.values[self.pairs[name]].producer() if name in self.pairs else None
+            )
+            if theirs is not None and is_retuned(node, theirs):
+                gap, sight = self._view[1].get(name, (0.0, None))
+                if 0 < gap < 1e-3:
+                    return sight
+        return None
 
     def _bound(self, sight: Sight, whole: Values) -> Tolerance:
         """A share is held to the scale of the whole value."""
@@ -241,6 +258,8 @@ class Inquiry:
         distances = {key: gap for key, (gap, _) in worst.items()}
         if (key := origin(graph, distances, roots, forced, max(epsilon, SINGLE))) is not None:
             return self._describe(worst[key][1]), worst[key][1]
+        if self._retuned and not observation.failure:
+            return self._describe(self._retuned), self._retuned
         if observation.failure:
             node, reason, scene = observation.failure
             name, module = name_of(node.outputs[0]), module_path(node)

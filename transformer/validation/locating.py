@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
@@ -84,6 +85,28 @@ def contrast(ours: ir.Node, theirs: ir.Node, pairs: Mapping[str, str]) -> str | 
                 return f"its operand {one.name!r} is {left.numpy()!s}, not {right.numpy()!s}"
             return f"its weight {one.name!r} differs"
     return "the difference may lie in its subgraphs" if bodies(ours) else None
+
+
+def is_retuned(ours: ir.Node, theirs: ir.Node) -> bool:
+    """Whether one op has clearly another number on each side, such as another epsilon."""
+    if ours.op_type != theirs.op_type:
+        return False
+    mine, other = _numbers(ours), _numbers(theirs)
+    return any(
+        not math.isclose(mine[k], other[k], rel_tol=1e-3) for k in mine.keys() & other.keys()
+    )
+
+
+def _numbers(node: ir.Node) -> dict[str | int, float]:
+    found: dict[str | int, float] = {
+        name: attribute.value
+        for name, attribute in node.attributes.items()
+        if attribute.type == ir.AttributeType.FLOAT and name != "seed"
+    }
+    for index, tensor in enumerate(map(stored, node.inputs)):
+        if tensor is not None and tensor.size == 1 and tensor.dtype.is_floating_point():
+            found[index] = float(tensor.numpy().item())
+    return found
 
 
 def _setting(node: ir.Node, name: str) -> str:
