@@ -101,5 +101,5 @@ def test_local_response_norm_exchanges_neighbouring_channels():
 def test_max_pool_of_nothing_but_minus_infinity(dtype, dilation):
     node = f"y = MaxPool<kernel_shape=[2], pads=[1,1], dilations=[{dilation}]>(x)"
     model = parse(f"({dtype}[1,1,N] x) => (y) {{ {node} }}")
-    feeds = [{"x": np.full_like(random_feeds(model, N=n)["x"], -np.inf)} for n in (1, 6)]
+    feeds = [{"x": np.full_like(random_feeds(model, N=n)["x"], -np.inf)} for n in (2, 6)]
     assert_same_when_split(model, *feeds, mesh={"d": 2}, shard={"x": "_, _, d"})
