@@ -45,6 +45,9 @@ def invoke(arguments: list[str] | None = None) -> None:
     except ShardwrightError as error:
         terminal.tell("error: " + str(error).replace("\n", "\n       "))
         sys.exit(error.exit_code)
+    except MemoryError:
+        terminal.tell("error: out of memory. Use smaller --dim sizes, or a machine with more.")
+        sys.exit(ShardwrightError.exit_code)
 
 
 def main() -> None:

@@ -15,7 +15,6 @@ from shardwright.graph.origins import as_called, nested_nodes
 from shardwright.graph.values import SHARDING, sharding_of
 from shardwright.rewriting.passes import model_rule
 from shardwright.rewriting.rule import Declined, decline
-from shardwright.rewriting.scopes import check_inlined_size
 
 
 @model_rule("inline")
@@ -32,7 +31,6 @@ def inline(model: ir.Model) -> int:
     functions = model.functions
     if not functions:
         return 0
-    check_inlined_size(model)
     for function in functions.values():
         for domain, version in function.opset_imports.items():
             model.opset_imports.setdefault(domain, version)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Unpack
 
 from shardwright.api.models import ModelLike
+from shardwright.api.pacing import rare_collections
 from shardwright.api.planning import SplitOptions, choose_plan
 from shardwright.api.preparing import Prepared, prepare
 from shardwright.files import PathLike, check_apart, staged
@@ -53,6 +54,7 @@ class Partition:
         check_apart(path, self._source.graph.meta.get(SOURCE_FILES, ()))
 
 
+@rare_collections()
 def propagated(model: ModelLike, options: SplitOptions) -> tuple[Prepared, Plan]:
     """A copy of a model with the plan's annotations, and all that follows from them."""
     prepared = prepare(model, options.get("dims"))
@@ -63,6 +65,7 @@ def propagated(model: ModelLike, options: SplitOptions) -> tuple[Prepared, Plan]
     return prepared, plan
 
 
+@rare_collections()
 def partition(model: ModelLike, **options: Unpack[SplitOptions]) -> Partition:
     """Split a model: over `devices`, by `mesh` and `shard`, by a `plan`, or as it is annotated."""
     prepared, plan = propagated(model, options)

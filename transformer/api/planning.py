@@ -8,6 +8,7 @@ from typing import TypedDict, Unpack
 import onnx_ir as ir
 
 from shardwright.api.models import ModelLike
+from shardwright.api.pacing import rare_collections
 from shardwright.api.preparing import Prepared, prepare
 from shardwright.dimensions import DimSizes, parse_bytes
 from shardwright.errors import ShardwrightError, nearest
@@ -40,6 +41,7 @@ class SplitOptions(TypedDict, total=False):
     flops: float | None
 
 
+@rare_collections()
 def plan(model: ModelLike, **options: Unpack[SplitOptions]) -> Plan:
     """The plan that `partition` would follow with these options. No weight is read."""
     return choose_plan(prepare(model, options.get("dims")), options, explain=True)

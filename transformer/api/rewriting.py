@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import gc
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,6 +17,7 @@ import onnx_ir as ir
 from shardwright.api import models
 from shardwright.api.delivering import save_validated
 from shardwright.api.models import ModelLike
+from shardwright.api.pacing import rare_collections
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.files import PathLike
 from shardwright.graph.origins import nested_nodes
@@ -108,7 +108,7 @@ def rewrite_with_record(
     """`rewrite`, with what each rule did."""
     listed = rules if isinstance(rules, Sequence) and not isinstance(rules, str) else [rules]
     steps = _with_options(_resolve(listed, load), options or {})
-    with _rare_collections():
+    with rare_collections():
         rewriter = Rewriter(models.load(model), _raise_opset)
         result = rewriter.model
         nodes, opset = _count_nodes(result), result.opset_imports.get("")
@@ -165,20 +165,6 @@ def _raise_opset(model: ir.Model, target: int) -> None:
     from shardwright.rules.opsets import OLDEST_TARGET, convert_opset
 
     convert_opset(model, max(target, OLDEST_TARGET))
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """A graph is many small objects that stay alive: the usual pace would double the time."""
-    usual = gc.get_threshold()
-    gc.set_threshold(5_000_000 if usual[0] else 0, *usual[1:])
-    try:
-        yield
-    finally:
-        if not gc.get_freeze_count():  # This ages the new objects without walking through them.
-            gc.freeze()
-            gc.unfreeze()
-        gc.set_threshold(*usual)
 
 
 def _count_nodes(model: ir.Model) -> int:

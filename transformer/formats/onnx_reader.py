@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,10 +14,11 @@ from google.protobuf.message import DecodeError
 
 from shardwright.errors import ShardwrightError
 from shardwright.formats.annotations.translating import deserialize, read_annotations
-from shardwright.formats.soundness import check_structure
+from shardwright.formats.soundness import check_node_count, check_structure, too_deep
 from shardwright.formats.weights import BorrowedTensor, DataFile, StoredTensor
 from shardwright.formats.wire import INSIDE, read_skeleton
 from shardwright.graph.nodes import all_graphs, stamp_versions
+from shardwright.graph.values import MissingTensor
 
 EXTERNAL = "shardwright.external"
 """Set in a main graph's `meta` if its weights came from a separate file."""
@@ -32,23 +34,14 @@ _LOOKALIKES = {
 }
 
 
-class MissingTensor(ir.LazyTensor):
-    """A weight whose file cannot be read. That matters only to whoever needs its bytes."""
-
-    def __init__(self, like: ir.TensorProtocol, problem: str) -> None:
-        def refuse() -> NoReturn:
-            raise ShardwrightError(problem)
-
-        super().__init__(refuse, like.dtype, ir.Shape(like.shape.numpy()), name=like.name)
-        self.problem = problem
-
-
 def read_onnx(path: Path) -> ir.Model:
     """The model in a binary ONNX file."""
     file = DataFile(path)
     try:
         proto = read_skeleton(file.descriptor)
-    except (ValueError, KeyError, IndexError, DecodeError):
+    except (ValueError, KeyError, IndexError, DecodeError) as error:
+        if "depth" in str(error).lower():
+            raise too_deep(str(path)) from None
         proto = None
     if proto is None or not proto.HasField("graph"):
         raise ShardwrightError(f"{path} is {_what_instead(file)}.")
@@ -79,6 +72,9 @@ def from_proto(
 ) -> ir.Model:
     """The IR of a model. Without a path, external data is looked for in the working folder."""
     where = str(path or "the model")
+    check_node_count(len(proto.graph.node), where)
+    for tensor in proto.graph.initializer if path else ():
+        _check_length(tensor, where)
     if proto.graph.sparse_initializer:
         raise ShardwrightError(f"{where} has sparse initializers. Export it with dense weights.")
     try:
@@ -93,6 +89,28 @@ def from_proto(
             ir.serde.deserialize_value_info_proto(declared, value)
     adopt(model, path, file)
     return model
+
+
+def _check_length(tensor: onnx.TensorProto, where: str) -> None:
+    """Refuse a weight inside the file that has fewer, or more, elements than its shape says."""
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        return
+    count = math.prod(tensor.dims)
+    try:
+        dtype = ir.DataType(tensor.data_type)
+        if tensor.HasField("raw_data"):
+            right = len(tensor.raw_data) == -(-count * dtype.bitwidth // 8)
+        else:
+            listed = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(dtype)))
+            packed = dtype != ir.DataType.STRING and (dtype.bitwidth < 8 or "COMPLEX" in dtype.name)
+            right = listed == count or (packed and 0 < listed <= 2 * count <= 8 * listed)
+    except (ValueError, KeyError, TypeError):
+        right = False
+    if not right:
+        raise ShardwrightError(
+            f"{where}: the data of the weight {tensor.name!r} does not fit its type and its shape "
+            f"{list(tensor.dims)}. Export the model again."
+        )
 
 
 def adopt(model: ir.Model, path: Path | None = None, file: DataFile | None = None) -> None:

@@ -9,6 +9,10 @@ import onnx_ir as ir
 from shardwright.errors import ShardwrightError
 from shardwright.graph.nodes import all_graphs, bodies
 
+MOST_NODES = 2_000_000
+DEEPEST = 30
+"""Protobuf itself reads subgraphs only a little deeper than this."""
+
 
 def check_structure(model: ir.Model, where: str) -> None:
     """Refuse undefined values, cycles and recursion, and put nodes that are out of order right."""
@@ -24,16 +28,7 @@ def check_structure(model: ir.Model, where: str) -> None:
                 raise ShardwrightError(
                     f"{where} has a cycle: a node needs its own result. Export the model again."
                 ) from None
-    calls = {
-        key: {node.op_identifier() for node in function.all_nodes()}
-        for key, function in model.functions.items()
-    }
-    try:
-        graphlib.TopologicalSorter(calls).prepare()
-    except graphlib.CycleError as error:
-        raise ShardwrightError(
-            f"{where}: the function {error.args[1][0][1]!r} calls itself, which ONNX forbids."
-        ) from None
+    _check_calls(model, where)
     for graph in all_graphs(model):
         for name, value in graph.initializers.items():
             if (
@@ -41,6 +36,55 @@ def check_structure(model: ir.Model, where: str) -> None:
                 and min(value.const_value.shape.numpy(), default=0) < 0
             ):
                 raise ShardwrightError(f"{where}: the weight {name!r} has a negative size.")
+
+
+def check_node_count(count: int, where: str) -> None:
+    """Refuse more nodes than can be worked on."""
+    if count > MOST_NODES:
+        raise ShardwrightError(
+            f"{where} comes to {count:,} nodes with its functions inlined, and the limit is "
+            f"{MOST_NODES:,}. Export it with loops in place of repeated nodes."
+        )
+
+
+def too_deep(where: str) -> ShardwrightError:
+    """The error for subgraphs and calls that nest past the limit."""
+    return ShardwrightError(
+        f"{where} nests subgraphs or calls more than {DEEPEST} deep, which is the limit. "
+        "Export it with less nesting."
+    )
+
+
+def _check_calls(model: ir.Model, where: str) -> None:
+    calls = {
+        key: {node.op_identifier() for node in function.all_nodes()} & model.functions.keys()
+        for key, function in model.functions.items()
+    }
+    try:
+        order = list(graphlib.TopologicalSorter(calls).static_order())
+    except graphlib.CycleError as error:
+        raise ShardwrightError(
+            f"{where}: the function {error.args[1][0][1]!r} calls itself, which ONNX forbids."
+        ) from None
+    inlined: dict[ir.OperatorIdentifier, tuple[int, int]] = {}
+
+    def measure(graph: ir.Graph) -> tuple[int, int]:
+        """The nodes of a graph with its calls inlined, and how deep they nest."""
+        count, depth = len(graph), 0
+        for node in graph:
+            inner = [measure(body) for body in bodies(node)] if node.attributes else []
+            if inlined and (called := inlined.get(node.op_identifier())):
+                inner.append(called)
+            for nodes, deep in inner:
+                count, depth = count + nodes, max(depth, deep + 1)
+        return count, depth
+
+    for key in order:
+        inlined[key] = measure(model.functions[key].graph)
+    count, depth = measure(model.graph)
+    check_node_count(count, where)
+    if depth > DEEPEST:
+        raise too_deep(where)
 
 
 def _in_order(graph: ir.Graph, defined: set[ir.Value], where: str) -> bool:

@@ -131,10 +131,12 @@ class Builder:
         inputs: Sequence[ir.Value | None],
         attributes: Sequence[ir.Attr],
         outputs: int = 1,
+        *,
+        infer: bool = True,
     ) -> ir.Node:
         """Add a node exactly as given."""
         node = self._append(domain, op_type, inputs, attributes, outputs)
-        if self._infer:
+        if infer and self._infer:
             infer_node(node)
         return node
 

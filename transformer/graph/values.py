@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from shardwright.errors import ShardwrightError
 from shardwright.sharding import sizes as sz
 from shardwright.sharding.mesh import Mesh
 from shardwright.sharding.sizes import Bindings, Size
@@ -38,6 +39,17 @@ _INTEGERS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _CONSTANT_TYPES = {"value_int": np.int64, "value_float": np.float32, "value_string": np.bytes_}
 
 
+class MissingTensor(ir.LazyTensor):
+    """A weight whose file cannot be read. That matters only to whoever needs its bytes."""
+
+    def __init__(self, like: ir.TensorProtocol, problem: str) -> None:
+        def refuse() -> NoReturn:
+            raise ShardwrightError(problem)
+
+        super().__init__(refuse, like.dtype, ir.Shape(like.shape.numpy()), name=like.name)
+        self.problem = problem
+
+
 class Dim(ir.SymbolicDim):
     """A dimension of an `ir.Shape` whose size has been inferred. Files get only its label."""
 
@@ -60,9 +72,24 @@ def _dim(size: Size) -> int | Dim:
     return Dim(size, sz.symbol_name(size) or (str(size) if sz.is_known(size) else None))
 
 
+class _Sized(ir.Shape):
+    """A shape that remembers its sizes, which are read far more often than they are made."""
+
+    __slots__ = ("sizes",)
+
+    def __init__(self, sizes: Dims) -> None:
+        self._dims = list(map(_dim, sizes))
+        self._denotations, self._frozen = [None] * len(sizes), False
+        self.sizes = sizes
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        super().__setitem__(index, value)
+        self.sizes = tuple([d if isinstance(d, int) else _size(d) for d in self])
+
+
 def shape_of(sizes: Iterable[Size]) -> ir.Shape:
     """An IR shape that `dims` reads back."""
-    return ir.Shape([_dim(size) for size in sizes])
+    return _Sized(tuple(sizes))
 
 
 def _size(dim: ir.SymbolicDim) -> Size:
@@ -77,6 +104,8 @@ def dims(value: ir.Value | None) -> Dims | None:
         return None
     if (kind := value.type) is not None and type(kind) is not ir.TensorType:
         return None
+    if type(shape) is _Sized:
+        return shape.sizes
     return tuple([d if isinstance(d, int) else _size(d) for d in shape])
 
 
@@ -89,8 +118,13 @@ def ranked(value: ir.Value | None) -> Dims:
 
 def nbytes(value: ir.Value, bindings: Bindings | None = None) -> int:
     """The size of the whole value. Sizes that are not bound count as `DEFAULT_SIZE`."""
-    count = sz.evaluate(sz.product(dims(value) or ()), bindings or {}, DEFAULT_SIZE)
-    return -(-max(count, 0) * bits(value.dtype) // 8)
+    return _bytes(dims(value) or (), value.dtype, tuple(bindings.items()) if bindings else ())
+
+
+@lru_cache(maxsize=4096)
+def _bytes(sizes: Dims, dtype: ir.DataType | None, bindings: tuple[tuple[str, Size], ...]) -> int:
+    count = sz.evaluate(sz.product(sizes), dict(bindings), DEFAULT_SIZE)
+    return -(-max(count, 0) * bits(dtype) // 8)
 
 
 def bits(dtype: ir.DataType | None) -> int:
@@ -127,9 +161,15 @@ def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
     return ir.StringTensor(array) if array.dtype.kind == "S" else ir.Tensor(array)
 
 
+def readable(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """`stored`, unless the tensor's file is missing: planning needs no weights."""
+    tensor = stored(value)
+    return None if type(tensor) is MissingTensor else tensor
+
+
 def constant(value: ir.Value | None, most: int = SMALL) -> NDArray[Any] | None:
     """The numbers in a value that is the same on every call and has at most `most` bytes."""
-    if (tensor := stored(value)) is not None:
+    if (tensor := readable(value)) is not None:
         return tensor.numpy() if tensor.size * bits(tensor.dtype) <= most * 8 else None
     known = contents(value)
     if known is None or not all(isinstance(size, int) for size in known.flat):
@@ -143,7 +183,7 @@ def contents(value: ir.Value | None) -> NDArray[Any] | None:
     if value is None or value.dtype not in _INTEGERS:
         return None
     known: NDArray[Any] | None = value.meta.get(CONTENTS)
-    if known is None and (tensor := stored(value)) is not None and tensor.size * 8 <= SMALL:
+    if known is None and (tensor := readable(value)) is not None and tensor.size * 8 <= SMALL:
         return tensor.numpy().astype(np.int64).astype(object)
     return known
 

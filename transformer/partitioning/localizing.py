@@ -220,7 +220,9 @@ class _Localizer(Device):
     ) -> Sequence[ir.Value]:
         kept = [a for name, a in node.attributes.items() if name not in attributes]
         kept += ir.convenience.convert_attributes(attributes)
-        made = self.op.add(node.domain, node.op_type, inputs, kept, len(node.outputs))
+        # The commonest local form by far is Reshape's, whose result is declared straight after.
+        infer = node.op_type != "Reshape"
+        made = self.op.add(node.domain, node.op_type, inputs, kept, len(node.outputs), infer=infer)
         for new, old in zip(made.outputs, node.outputs, strict=True):
             new.type = new.type or old.type
             if not old.name:

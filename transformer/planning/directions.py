@@ -57,6 +57,7 @@ class Directions:
     def __init__(self, rules: Mapping[ir.Node, FactorRule]) -> None:
         self._extents: dict[ir.Value, list[Extent]] = {}
         factors = {node: self._join(node, rule) for node, rule in rules.items()}
+        self._within: dict[Extent, list[Direction]] = {}
         self._found: dict[Extent, Direction] = {}
         for value, extents in self._extents.items():
             for extent in extents:
@@ -73,8 +74,10 @@ class Directions:
         return self._extents[value]
 
     def _along(self, extent: Extent) -> list[Direction]:
-        leaves = dict.fromkeys(extent.leaves())
-        return [self._found.get(x) or self._found.setdefault(x, Direction(x)) for x in leaves]
+        if (root := extent.root()) not in self._within:
+            leaves = dict.fromkeys(root.leaves())
+            self._within[root] = [self._found.setdefault(x, Direction(x)) for x in leaves]
+        return self._within[root]
 
     def _join(self, node: ir.Node, rule: FactorRule) -> dict[Label, Extent]:
         factors = {label: Extent(size) for label, size in rule.sizes if label not in rule.whole}

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from shardwright.errors import ShardwrightError
 from shardwright.graph.nodes import operand
 from shardwright.graph.origins import nested_nodes
 from shardwright.graph.shapes.inference import DECLARED_DOMAINS, infer_node, infer_shapes
@@ -17,9 +16,6 @@ from shardwright.sharding import sizes as sz
 from shardwright.sharding.sizes import Size
 
 Scope = ir.Model | ir.Function
-
-MOST_NODES = 2_000_000
-"""Nested calls multiply, so a file of a few kilobytes can stand for more than memory holds."""
 
 
 def scopes(model: ir.Model) -> list[Scope]:
@@ -37,26 +33,8 @@ def callers_first(model: ir.Model) -> list[ir.Function]:
     return [model.functions[key] for key in reversed(order) if key in model.functions]
 
 
-def check_inlined_size(model: ir.Model) -> None:
-    """Refuse a model whose calls stand for more nodes than can be worked on."""
-    sizes: dict[ir.OperatorIdentifier, int] = {}
-
-    def size(graph: ir.Graph) -> int:
-        return sum(sizes.get(node.op_identifier(), 0) + 1 for node in nested_nodes(graph))
-
-    for function in reversed(callers_first(model)):
-        sizes[function.identifier()] = size(function.graph)
-    if (total := size(model.graph)) > MOST_NODES:
-        raise ShardwrightError(
-            f"inlining the model's functions would make {total:,} nodes, and the limit is "
-            f"{MOST_NODES:,}. Export it with loops in place of nested calls."
-        )
-
-
 def infer_everywhere(model: ir.Model) -> None:
     """Infer shapes, and give each function's body those that hold at all of its calls."""
-    if model.functions:
-        check_inlined_size(model)
     infer_shapes(model)
     if not model.functions:
         return
