@@ -233,3 +233,20 @@ def test_plan_and_then_partition_give_the_same_bytes(tmp_path, options):
 def test_a_wrong_option(options, said):
     with pytest.raises(sw.ShardwrightError, match=said):
         sw.plan(SMALL, devices=2, **options)
+
+
+def test_planning_needs_no_data_file_even_for_small_weights(tmp_path):
+    onnx.save(tiny.transformer(), tmp_path / "m.onnx", save_as_external_data=True, location="w")
+    expected = sw.plan(tmp_path / "m.onnx", devices=2)
+    (tmp_path / "w").unlink()
+    assert sw.plan(tmp_path / "m.onnx", devices=2) == expected
+
+
+def test_a_tiled_and_quantized_model_needs_no_more_collectives():
+    model = parse(
+        "(float[n,64] x) => (float[n,64] y) { h = MatMul(x, w1)  r = Relu(h)  y = MatMul(r, w2) }",
+        w1=(64, 128),
+        w2=(128, 64),
+    )
+    tiled = sw.tile(model, ["w?:0=16", "w?:1=8"], bits=8)
+    assert kinds(sw.partition(tiled, devices=2)) == kinds(sw.partition(model, devices=2))

@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
 
 import onnx
 import onnx_ir as ir

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import onnx_ir as ir
 
 from shardwright.graph.nodes import all_values, bodies, captured, reads
-from shardwright.graph.values import SMALL, dims
+from shardwright.graph.values import SMALL, MissingTensor, dims
 
 _KIND = ir.AttributeType
 
@@ -25,7 +25,8 @@ def tensor_key(tensor: ir.TensorProtocol) -> Hashable:
     """A tensor's contents, bit for bit. A large one is not read, and equals only itself."""
     if tensor.dtype == ir.DataType.STRING:
         return tensor.shape.numpy(), tuple(tensor.numpy().flat)
-    contents = tensor.tobytes() if tensor.nbytes <= SMALL else id(tensor)
+    small = tensor.nbytes <= SMALL and not isinstance(tensor, MissingTensor)
+    contents = tensor.tobytes() if small else id(tensor)
     return tensor.dtype, tensor.shape.numpy(), contents
 
 

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 import onnx_ir as ir
 
 from shardwright.graph.shapes.library import Inferred, attribute_key
-from shardwright.graph.values import CONTENTS, SMALL, contents, dims, ranked, stored
+from shardwright.graph.values import CONTENTS, SMALL, contents, dims, ranked, readable
 from shardwright.sharding import sizes as sz
 
 _WITH_CONTENTS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -36,7 +36,7 @@ def node_key(node: ir.Node) -> Hashable:
         data: Hashable = None
         if dtype in _WITH_CONTENTS and (known := value.meta.get(CONTENTS)) is not None:
             data = tuple(known.flat)
-        elif (tensor := stored(value)) is not None and tensor.nbytes <= SMALL:
+        elif (tensor := readable(value)) is not None and tensor.nbytes <= SMALL:
             data = tensor.tobytes()
         key.append((dtype, sizes, data))
     return tuple(key)
