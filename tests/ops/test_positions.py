@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tests.ops.support import split_both_ways
-from tests.splitting import kinds
+from tests.splitting import assert_same_when_split, kinds
+from tests.support import parse
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
@@ -104,3 +105,10 @@ def test_slices_with_steps(start, end, step, shard):
     weights = {name: np.array(value) for name, value in bounds.items()}
     for parts in split_both_ways(text, shard, 3, [1, 2, 6, 13], **weights):
         assert step < 0 or "all_gather" not in kinds(parts)
+
+
+@pytest.mark.parametrize("spec", ["(2, 2:d), _", "_, (2, 2:d)"])
+def test_strings_are_sliced_into_factored_shares(spec):
+    model = parse("(string[4,4] x) => (string[4,4] y) { y = Identity(x) }")
+    feeds = {"x": np.array(list("abcdefghijklmnop"), object).reshape(4, 4)}
+    assert_same_when_split(model, feeds, mesh={"d": 2}, shard={"x": "_, _", "y": spec})

@@ -22,6 +22,7 @@ def test_splits_in_two_and_validates(name, tmp_path):
     parts.save(tmp_path / "parts")
     report = sw.validate(path, tmp_path / "parts")
     assert report.passed, report
-    if name in ("vit", "resnet", "whisper"):
-        largest = max(device.weight_bytes for device in parts.summary.devices)
-        assert largest <= 0.6 * weight_bytes(sw.load(path))
+    largest = max(device.weight_bytes for device in parts.summary.devices)
+    share = largest / weight_bytes(sw.load(path))
+    print(f"{name}: {parts.mesh}, {share:.1%}, {len(parts.collectives)} collectives, {report}")
+    assert share <= (0.6 if name in ("vit", "resnet", "whisper") else 0.75)

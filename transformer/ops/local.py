@@ -96,11 +96,20 @@ class Device(ABC):
         if inner.length(size, self.place) == 0:
             return self.op.Slice(value, [0], [0], [axis])
         if len(parts) > 1 or any((low, high) != (0, length) for length, low, high in minor):
-            return self.op.Gather(value, self.positions(parts), axis=axis)
+            return self._gather(value, self.positions(parts), axis)
         stride = sz.product(length for length, _, _ in minor)
         return self.op.Slice(
             value, self.sizes([start * stride]), self.sizes([stop * stride]), [axis]
         )
+
+    def _gather(self, value: ir.Value, positions: ir.Value, axis: int) -> ir.Value:
+        order = list(range(len(ranked(value))))
+        if value.dtype != ir.DataType.STRING or axis == order[-1]:
+            return self.op.Gather(value, positions, axis=axis)
+        # onnxruntime's Gather copies only the first string of each slice.
+        order[axis], order[-1] = order[-1], order[axis]
+        gathered = self.op.Gather(self.op.Transpose(value, perm=order), positions, axis=-1)
+        return self.op.Transpose(gathered, perm=order)
 
 
 @dataclass
