@@ -12,6 +12,7 @@ from shardwright.graph.values import constant, dims, ranked
 from shardwright.ops.index_dims import onnx_index_dims, range_components
 from shardwright.rewriting.passes import rule_set
 from shardwright.rewriting.rule import Replacement, decline, rule
+from shardwright.rules.stablehlo.batching_dims import remove_iotas, spell_out_iotas
 
 _UNKNOWN = decline("a rank, or the number of components in an index, is not known")
 _REDUCIBLE = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, ir.DataType.INT64)
@@ -111,11 +112,11 @@ infer_batching_dims = rule_set(
     "infer-batching-dims",
     "Turn a range that is concatenated to a gather's or a scatter's indices into a batching "
     "dimension, where it provably runs along that very axis.",
-    [remove_ranges],
+    [remove_ranges, remove_iotas],
 )
 
 expand_batching_dims = rule_set(
     "expand-batching-dims",
     "Spell out the batching dimensions of gathers and scatters as ranges among their indices.",
-    [spell_out_batch_dims, spell_out_elements],
+    [spell_out_batch_dims, spell_out_elements, spell_out_iotas],
 )

@@ -12,6 +12,7 @@ from shardwright.graph.shapes.sizes import BROADCASTING_OPS, broadcast_shapes
 from shardwright.graph.values import Dims, dims, ranked
 from shardwright.rewriting.passes import rule_set
 from shardwright.rewriting.rule import Replacement, decline, rule
+from shardwright.rules.stablehlo.broadcasts import broadcast_operands, broadcast_scalars
 
 
 def _is_static(sizes: Dims | None) -> bool:
@@ -122,6 +123,7 @@ BROADCAST_RULES = (expand_operands, expand_slope, expand_batch_dims)
 
 legalize_broadcast = rule_set(
     "legalize-broadcast",
-    "Make every implicit broadcast an explicit Expand. Weights are stored as they were.",
-    BROADCAST_RULES,
+    "Make every implicit broadcast an explicit Expand or broadcast_in_dim. "
+    "Weights are stored as they were.",
+    (*BROADCAST_RULES, broadcast_operands, broadcast_scalars),
 )

@@ -22,7 +22,7 @@ Pin = tuple[int, int] | None
 """An axis and a position on it, when only that part of a tensor is asked about."""
 
 _MOST_STEPS = 100
-_MOST_BYTES = 1 << 24
+MOST_BYTES = 1 << 24
 """Stored indices are read up to this size."""
 _WIDE = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.UINT64, ir.DataType.UINT32)
 
@@ -72,7 +72,7 @@ class Proof:
         if value is None or value.dtype not in _WIDE or self._steps > _MOST_STEPS:
             raise Unproved
         sizes = needed(value)
-        if (array := constant(value, _MOST_BYTES)) is not None:
+        if (array := constant(value, MOST_BYTES)) is not None:
             return fitted(array, pin)
         if (known := contents(value)) is not None and known.size == 1:
             return Progression(known.flat[0], (0,) * len(sizes))
