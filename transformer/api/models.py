@@ -33,9 +33,10 @@ def load(source: ModelLike) -> ir.Model:
     if isinstance(source, ir.Model):
         return _copy(source)
     if sniffing.is_exported(source):
+        from shardwright.formats.shardy.reading import read_shardings
         from shardwright.formats.stablehlo.reader import read_exported
 
-        return read_exported(source)
+        return read_shardings(read_exported(source), "the exported function")
     if not isinstance(source, str | os.PathLike):
         raise ShardwrightError(f"cannot load a {type(source).__name__}. Give a path or a model.")
     path = Path(source)
@@ -44,9 +45,10 @@ def load(source: ModelLike) -> ir.Model:
         raise ShardwrightError(f"{path} {problem}. Give the path of a model file.")
     try:
         if sniffing.is_stablehlo_file(path):
+            from shardwright.formats.shardy.reading import read_shardings
             from shardwright.formats.stablehlo.reader import read_file
 
-            return read_file(path)
+            return read_shardings(read_file(path), str(path))
         if path.suffix.lower() == ".onnxtxt":
             return onnx_reader.read_onnx_text(path)
         return onnx_reader.read_onnx(path)
@@ -107,8 +109,10 @@ def write(model: ir.Model, path: Path, *, external_data: bool | None = None) -> 
             _lower(model)
             onnx_writer.write_onnx_text(model, path)
         case ".mlir" | ".mlirbc":
+            from shardwright.formats.shardy.writing import write_shardings
             from shardwright.formats.stablehlo.writer import write_file
 
+            write_shardings(model)
             write_file(model, path)
         case _:
             raise ShardwrightError(

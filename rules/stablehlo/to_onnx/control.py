@@ -33,6 +33,7 @@ from shardwright.rules.stablehlo.to_onnx.lengths import (
 )
 from shardwright.rules.stablehlo.to_onnx.loops import formal
 from shardwright.rules.stablehlo.to_onnx.registry import (
+    annotated,
     defined_by,
     evaluate,
     literal,
@@ -47,7 +48,9 @@ from shardwright.sharding.sizes import Size
 @lowers("sdy.named_computation")
 def named_computation(node: ir.Node, op: Emitter, *xs: ir.Value) -> list[ir.Value]:
     """Its region"""
-    return evaluate(op, bodies(node)[0], xs)
+    (body,) = bodies(node)
+    passed = [annotated(op, x, formal) for x, formal in zip(xs, body.inputs, strict=True)]
+    return evaluate(op, body, passed)
 
 
 @lowers("if", "case")

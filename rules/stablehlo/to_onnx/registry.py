@@ -22,6 +22,7 @@ from shardwright.rules.stablehlo.to_onnx.emitter import (
 )
 from shardwright.rules.stablehlo.to_onnx.lengths import lengths
 from shardwright.sharding import sizes as sz
+from shardwright.sharding.hints import HINTS, SOURCE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -152,16 +153,24 @@ def lowered(op: Emitter, value: ir.Value) -> ir.Value:
     return op.lowered.get(value, value)
 
 
+def annotated(op: Emitter, result: ir.Value, value: ir.Value) -> ir.Value:
+    """What a value of a region has become, with that value's annotations."""
+    if (sharding := sharding_of(value)) not in (None, sharding_of(result)):
+        result = op.Identity(result)
+        result.meta[SHARDING] = sharding
+    for key in (HINTS, SOURCE):
+        if key in value.meta:
+            result.meta.setdefault(key, value.meta[key])
+    return result
+
+
 def evaluate(op: Emitter, region: ir.Graph, arguments: Sequence[ir.Value]) -> list[ir.Value]:
     """Lower a region's nodes into the graph in hand, and return its results."""
     op.lowered.update(zip(region.inputs, arguments, strict=True))
     for node in region:
         results = lower_node(node, op, [lowered(op, value) for value in operands(node)])
         for value, result in zip(node.outputs, results, strict=True):
-            if (sharding := sharding_of(value)) not in (None, sharding_of(result)):
-                result = op.Identity(result)
-                result.meta[SHARDING] = sharding
-            op.lowered[value] = result
+            op.lowered[value] = annotated(op, result, value)
     return [lowered(op, value) for value in region.outputs]
 
 

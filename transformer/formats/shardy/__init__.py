@@ -1,0 +1,1 @@
+"""Shardy's `sdy` annotations, to ours and back."""
