@@ -60,6 +60,7 @@ def convert(
     import msgspec
 
     from shardwright.api.converting import convert_with_record, sizes_to_compare_at
+    from shardwright.api.models import raise_for
     from shardwright.api.vouching import save_converted
     from shardwright.dimensions import parse_dims
     from shardwright.files import check_output
@@ -82,6 +83,7 @@ def convert(
         inputs=inputs,
         dims=dims,
     )
+    raise_for(output, result.model, None)  # now, so that the account below is of what is written
     with json_on_mismatch(json), _way_out(float16):
         report = save_converted(
             model,

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from msgspec import Struct
 
 from shardwright.api.halving import Float16Record, halve
-from shardwright.api.models import ModelLike, load, load_as_onnx
+from shardwright.api.models import STABLEHLO_DIMS, ModelLike, load, load_as_onnx
 from shardwright.dimensions import DimSizes, ends
 from shardwright.errors import ShardwrightError
 from shardwright.formats.onnx_reader import EXTERNAL
@@ -46,9 +46,9 @@ def convert(
 ) -> ir.Model:
     """A model at another opset or IR version, with other sizes, or in float16.
 
-    `sw.save` then chooses the format by suffix. With `float16` and `find_overflows` the model is
-    run, on `inputs` or on generated ones of the sizes `dims`, and the nodes whose values leave
-    float16's range stay float32.
+    `sw.save` then chooses the format by suffix, and writes StableHLO at the sizes `dims`. With
+    `float16` and `find_overflows` the model is run, on `inputs` or on generated ones of the sizes
+    `dims`, and the nodes whose values leave float16's range stay float32.
     """
     result = convert_with_record(
         model,
@@ -85,6 +85,9 @@ def convert_with_record(
     if keep and not float16:
         raise ShardwrightError("--keep-float32 does nothing without --float16. Add that.")
     loaded = load(source)
+    free = {renamed.get(k, k): size for k, size in (dims or {}).items() if k not in fixed}
+    if free:
+        loaded.graph.meta[STABLEHLO_DIMS] = free
     if opset is None and ir_version is None and not (fixed or renamed or float16):
         return Conversion(loaded)
     model = load_as_onnx(loaded)
@@ -93,7 +96,6 @@ def convert_with_record(
         change_dims(model, fixed, renamed)
     _convert_versions(model, opset, ir_version)
     if float16:
-        free = {renamed.get(k, k): size for k, size in (dims or {}).items() if k not in fixed}
         result.float16 = halve(model, keep, measure=find_overflows, inputs=inputs, dims=free)
     restore_output_sizes(model, loaded, fixed)
     return result

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import onnx
 import onnx_ir as ir
 
+from shardwright.dimensions import DimSizes
 from shardwright.errors import ShardwrightError
 from shardwright.files import PathLike, staged
 from shardwright.formats import onnx_reader, onnx_writer
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from jax.export import Exported
 
 ModelLike: TypeAlias = "ir.Model | onnx.ModelProto | Exported | PathLike"
+
+STABLEHLO_DIMS = "shardwright.stablehlo_dims"
+"""In a graph's `meta`: the `dims` that `convert` was given, in case it is saved as StableHLO."""
 
 
 def load(source: ModelLike) -> ir.Model:
@@ -84,23 +88,39 @@ def _lower(model: ir.Model) -> None:
         lower(model)
 
 
+def raise_for(path: Path, model: ir.Model, dims: DimSizes | None) -> None:
+    """Make an ONNX model StableHLO, in place and at the sizes `dims`, if the suffix says so."""
+    if path.suffix.lower() in (".mlir", ".mlirbc") and not is_stablehlo(model):
+        from shardwright.rules.stablehlo.raising import raise_to_stablehlo
+
+        raise_to_stablehlo(model, {**model.graph.meta.get(STABLEHLO_DIMS, {}), **(dims or {})})
+
+
 def save(
-    model: ModelLike, path: PathLike, *, external_data: bool | None = None, force: bool = True
+    model: ModelLike,
+    path: PathLike,
+    *,
+    external_data: bool | None = None,
+    force: bool = True,
+    dims: DimSizes | None = None,
 ) -> None:
     """Write a model in the format that the suffix names, whole or not at all.
 
     Weights go to `<path>.data` if `external_data`; by default, if they came from a data file or
-    exceed 2 GB.
+    exceed 2 GB. An ONNX model becomes StableHLO at the sizes `dims`.
     """
     copy = load(model)
     protect_source(copy, Path(path))
     with staged(path, force=force) as draft:
-        write(copy, draft, external_data=external_data)
+        write(copy, draft, external_data=external_data, dims=dims)
 
 
-def write(model: ir.Model, path: Path, *, external_data: bool | None = None) -> None:
+def write(
+    model: ir.Model, path: Path, *, external_data: bool | None = None, dims: DimSizes | None = None
+) -> None:
     """Write a model, which this consumes, straight to a path."""
     onnx_reader.require_weights(model)
+    raise_for(path, model, dims)
     match path.suffix.lower():
         case ".onnx":
             _lower(model)

@@ -1,0 +1,1 @@
+"""Rules that raise ONNX ops, at static sizes, to StableHLO."""
