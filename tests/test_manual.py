@@ -20,7 +20,7 @@ def blocks(page, language):
     )
 
 
-@pytest.mark.parametrize("page", ["splitting.md", "plans.md", "python.md"])
+@pytest.mark.parametrize("page", ["splitting.md", "plans.md", "planning.md", "python.md"])
 def test_a_pages_examples_run_in_order(page, tmp_path):
     environment = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
     environment |= {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm"}

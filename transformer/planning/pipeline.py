@@ -60,9 +60,12 @@ class Stager:
         self.link = link
         self.seconds = self._sums(profile.seconds) + link[:, None]
         self.weights, kept = self._held()
-        passing = np.maximum(self._peaks(profile.loading), _ARENA * self._peaks(profile.live))
-        sessions = (self._sums(profile.collectives) + 1) * _SESSION_BYTES
-        self.memory = PROCESS_BYTES + kept + passing + sessions
+        segments = np.maximum(self._sums(profile.collectives), 0) + 1
+        loading = np.maximum(
+            self._peaks(profile.packing), self._sums(profile.reordering) / segments
+        )
+        passing = np.maximum(loading, _ARENA * self._peaks(profile.live))
+        self.memory = PROCESS_BYTES + kept + passing + segments * _SESSION_BYTES
         self.memory[0] += profile.joined
 
     def _crossings(self) -> Numbers:

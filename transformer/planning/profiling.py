@@ -45,8 +45,10 @@ class Profile:
     collectives: Numbers
     live: Numbers
     """The bytes of activations while the node runs."""
-    loading: Numbers
-    """The bytes that onnxruntime holds twice for a moment as it packs the node's weight."""
+    packing: Numbers
+    """The bytes that onnxruntime holds twice while it packs the node's weight, one at a time."""
+    reordering: Numbers
+    """The same for convolutions, whose weights it reorders all at once."""
     held: list[Held]
     made: dict[ir.Value, float]
     """The bytes of a device's share of each result."""
@@ -71,9 +73,9 @@ class _Profiler:
         along = places([axis for axis in plan.mesh.axes if axis.name == varying])
         self.places = [{**first, **place} for place in along]
         self.shares: dict[tuple[Sharding, Dims], tuple[tuple[int, ...], Numbers]] = {}
-        self.figures = {
-            name: np.zeros(len(self.nodes)) for name in ("seconds", "traffic", "count", "loading")
-        }
+        self.seconds, self.traffic, self.count, self.packing, self.reordering = np.zeros(
+            (5, len(self.nodes))
+        )
         self.held: dict[object, Held] = {}
         self.spans: dict[Placed, list[int]] = {}
 
@@ -110,9 +112,19 @@ class _Profiler:
             change[max(span) + 1] -= size
         split = [p for p in outputs if not p.sharding.is_whole]
         joined = max((2 * self.work.bytes(p.value) - self._bytes(p)[0] for p in split), default=0)
-        seconds, traffic, count, loading = self.figures.values()
         live, held = np.cumsum(change)[:-1], list(self.held.values())
-        return Profile(self.nodes, seconds, traffic, count, live, loading, held, made, joined)
+        return Profile(
+            self.nodes,
+            self.seconds,
+            self.traffic,
+            self.count,
+            live,
+            self.packing,
+            self.reordering,
+            held,
+            made,
+            joined,
+        )
 
     def _count(self, step: Step, at: int) -> None:
         if isinstance(step, Control):
@@ -124,9 +136,9 @@ class _Profiler:
                 devices = math.prod(axis.size for axis in step.axes)
                 pooled = devices if step.kind in ("all_gather", "all_to_all") else 1
                 size = self._bytes(step.operand).mean() * pooled
-                self.figures["seconds"][at] += self.work.hardware.transfer(step.kind, size, devices)
-                self.figures["traffic"][at] += size
-                self.figures["count"][at] += 1
+                self.seconds[at] += self.work.hardware.transfer(step.kind, size, devices)
+                self.traffic[at] += size
+                self.count[at] += 1
             return
         node = step.node
         if self._is_folded(node):
@@ -134,7 +146,7 @@ class _Profiler:
         operands, results = (
             [self._share(p)[0] for p in side] for side in (step.operands, step.results)
         )
-        self.figures["seconds"][at] += self.work.hardware.compute(node, operands, results)
+        self.seconds[at] += self.work.hardware.compute(node, operands, results)
         graphs = (graph for body in bodies(node) for graph in (body, *body.subgraphs()))
         for value in (v for graph in graphs for v in all_values(graph) if stored(v) is not None):
             self._touch(Placed(value, Sharding.whole(len(dims(value) or ())), 0, ""), at)
@@ -156,7 +168,7 @@ class _Profiler:
         if stored(value) is not None or self._is_folded(value.producer()):
             self._hold((value, packer), placed, at, is_weight=True)
             if packer is not None:
-                loading = self.figures["loading"]
+                loading = self.reordering if "Conv" in packer.op_type else self.packing
                 loading[at] = max(loading[at], self._bytes(placed).max())
         elif value.is_graph_input() and value.graph is self.work.model.graph:
             self._hold(value, placed, at)
