@@ -193,3 +193,17 @@ def test_stages_send_what_crosses_and_combine_with_tensor_parallelism():
         kinds(assert_same_when_split(tiny.transformer(), *CALLS, plan=plan)).count("all_reduce")
         == 2
     )
+
+
+@pytest.mark.parametrize(
+    ("stages", "reductions"),
+    [({"a": 0, "b": 1, "y": 1}, 2), ({"a": 1, "b": 1, "y": 0}, 2), ({"a": 1, "b": 1, "y": 1}, 1)],
+)
+def test_a_sum_stays_unreduced_only_within_its_stage(stages, reductions):
+    model = parse(
+        "(float[3,8] x) => (float[3,4] y) { a = MatMul(x, w)  b = MatMul(x, v)  y = Add(a, b) }",
+        w=(8, 4),
+        v=(8, 4),
+    )
+    plan = Plan(Mesh.of("pp=2,tp=2"), {"w": "tp, _", "v": "tp, _"}, stages)
+    assert kinds(assert_same_when_split(model, plan=plan)).count("all_reduce") == reductions

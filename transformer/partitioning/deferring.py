@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -14,13 +15,21 @@ from shardwright.sharding.coverage import axes_of
 from shardwright.sharding.tensor import Sharding
 
 
-def defer_sums(choices: dict[ir.Node, Choice]) -> None:
-    """Let linear nodes take unreduced operands, in place. `choices` is in graph order."""
+def defer_sums(choices: dict[ir.Node, Choice], runs: Iterable[tuple[ir.Node, int]]) -> None:
+    """Let linear nodes take unreduced operands, in place.
+
+    `choices` is in graph order. `runs` gives each node of the main graph with each of its stages.
+    """
     if not any(result.unreduced for d in choices.values() for result in d.results):
         return
     readers = Counter(value for node in choices for value in reads(node))
     # A sum that a body captures is reduced before it, and so once.
     readers.update(v for node in choices for v in reads(node) if v.graph is not node.graph)
+    stages: defaultdict[ir.Node | None, set[int]] = defaultdict(set)
+    for node, stage in runs:
+        stages[node].add(stage)
+    # A sum is reduced before it is sent to another stage.
+    sent = {v for node in choices for v in reads(node) if stages[node] - stages[v.producer()]}
     partial: dict[ir.Value, Sharding] = {}
     possible: dict[ir.Node, Choice] = {}
     for node, choice in choices.items():
@@ -28,7 +37,7 @@ def defer_sums(choices: dict[ir.Node, Choice]) -> None:
         if reads_partial and (deferred := _deferred(node, choice, partial)):
             possible[node] = choice = deferred
         for value, result in zip(node.outputs, choice.results, strict=True):
-            lone = readers[value] == 1 and not value.is_graph_output()
+            lone = readers[value] == 1 and value not in sent and not value.is_graph_output()
             if result.unreduced and result.combiner == "sum" and lone:
                 partial[value] = result
     wanted: set[ir.Value | None] = set()

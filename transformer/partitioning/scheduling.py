@@ -44,11 +44,11 @@ def schedule(
     model: ir.Model, mesh: Mesh, nodes: Collection[ir.Node], choices: Mapping[ir.Node, Choice]
 ) -> Program:
     """The program that runs these nodes of the main graph. `choices` covers their bodies too."""
-    final = dict(choices)
-    defer_sums(final)
+    final, order = dict(choices), staged_order(nodes, model.graph)
+    defer_sums(final, order)
     scheduler = _Scheduler(model, mesh, final)
     last = 0
-    for stage, runs in itertools.groupby(staged_order(nodes, model.graph), key=lambda run: run[1]):
+    for stage, runs in itertools.groupby(order, key=lambda run: run[1]):
         together = [node for node, _ in runs]
         last = max(last, stage)
         scheduler.receive(together, stage)

@@ -33,6 +33,7 @@ def reshard(source: Sharding, target: Sharding) -> tuple[Reshard, ...]:
     """The cheapest steps from `source` to `target`, which is closed and fully reduced."""
     if source == target:
         return ()
+    assert not target.unreduced, "a slice of the true value would be counted on every device"
     sliceable = _inside(target.dims, source.dims)
     if source.unreduced:
         if sliceable and target.axes & source.unreduced:
