@@ -59,19 +59,21 @@ def fold(model: ir.Model, groups: Sequence[Sequence[Layer]], name: str) -> int:
     calls: list[tuple[ir.Node, Layer, list[ir.Value]]] = []
     for layers, boundary in zip(groups, boundaries, strict=True):
         base = function_names.fresh(name)
-        variants: dict[Hashable, tuple[ir.Function, list[ir.Node]]] = {}
+        variants: dict[Hashable, ir.Function] = {}
         for index, layer in enumerate(layers):
             if (key := _annotations(layer, boundary, index)) not in variants:
                 own = function_names.fresh(f"{base}_from_{index}") if variants else base
-                variants[key] = function, _ = _function(model, own, layers, boundary, index)
+                variants[key] = function = _function(model, own, layers, boundary, index)
                 model.functions[function.identifier()] = function
-            function, body = variants[key]
+            function = variants[key]
             operands = [column[index] for column in boundary.inputs]
             call = ir.Node(DOMAIN, function.name, operands, num_outputs=len(boundary.outputs))
             call.name = names.fresh(f"{base}_call_{index}")
             if (stage := _common_stage(layer)) is not None:
                 call.meta[STAGE] = stage
-            remember(call, body, layer)
+            body, pairs = list(function), zip(function, boundary.constants, strict=False)
+            constants = [(node.outputs[0], column[index]) for node, column in pairs]
+            remember(call, body[len(constants) :], layer, constants)
             calls.append((call, layer, [column[index] for column in boundary.outputs]))
     for call, layer, results in calls:
         model.graph.insert_after(layer[-1], call)
@@ -148,8 +150,8 @@ def _annotations(layer: Layer, boundary: _Boundary, index: int) -> Hashable:
 
 def _function(
     model: ir.Model, name: str, layers: Sequence[Layer], boundary: _Boundary, index: int
-) -> tuple[ir.Function, list[ir.Node]]:
-    """A function with the first layer's names and one layer's annotations, and its copy of them."""
+) -> ir.Function:
+    """A function with the first layer's names and one layer's annotations. Constants come first."""
     op = Builder(model.opset_imports, Names(), infer=False)
     copies: dict[Column, ir.Value] = {
         **{column: ir.Value() for column in boundary.inputs},
@@ -187,7 +189,7 @@ def _function(
         nodes=[*constants, *body],
         opset_imports={d: version for d, version in model.opset_imports.items() if d in domains},
     )
-    return ir.Function(DOMAIN, name, graph=graph, attributes=[]), body
+    return ir.Function(DOMAIN, name, graph=graph, attributes=[])
 
 
 def _copy_node(nodes: Sequence[ir.Node], copies: dict[Column, ir.Value], op: Builder) -> None:

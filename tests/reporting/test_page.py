@@ -10,7 +10,10 @@ import subprocess
 import pytest
 
 import shardwright as sw
-from models import tiny
+from models import real, tiny
+from shardwright.formats.plans import Plan
+from shardwright.sharding.mesh import Mesh
+from tests.partitioning.test_control import LOOP
 from tests.support import parse, shardwright
 from tests.validation import faults
 
@@ -117,3 +120,57 @@ def test_only_what_is_in_view_is_drawn_of_10_000_nodes(tmp_path):
     )
     print(f"laid out, searched and drawn in {seen[3]:.0f} ms")
     assert seen[0] == 10_000 and seen[1] < 50 and seen[2].startswith("v9000")
+
+
+def folder_page(model, folder, **options):
+    parts = sw.partition(model, **options)
+    parts.save(folder / "parts")
+    page = sw.report(folder / "parts")
+    drawn = [node["op"] for node in data_of(page)["nodes"] if node["kind"] == "collective"]
+    assert sorted(drawn) == sorted(step.kind for step in parts.collectives)
+    return page
+
+
+def test_a_pipeline_shows_its_sends_and_where_a_weight_is(tmp_path):
+    shard = {"*.up.weight": "_, (256:tp[200,56])", "input_ids": "dp, _"}
+    plan = Plan(Mesh.of("pp=2,dp=2,tp=2"), shard, {"layers.1.*": 1})
+    page = folder_page(tiny.transformer(layers=3), tmp_path, plan=plan)
+    assert data_of(page)["repeats"]
+    script = 'find("layers.1.mlp.up.weight"); return [text("details"), count(".mesh svg")];'
+    details, devices = in_browser(page, script, tmp_path)
+    assert devices == 4 and "pp=1 dp=1 tp=1 [:, 200:256]" in details and "pp=0" not in details
+
+
+def test_the_body_of_a_loop_with_collectives_is_drawn_between_its_ends(tmp_path):
+    model = parse(LOOP, up=(6, 10), down=(10, 6))
+    page = folder_page(model, tmp_path, mesh="tp=2", shard={"up": "_, tp"})
+    script = "return view.boxes.sort((a, b) => a.row - b.row).map((b) => nodes[b.members[0]].op);"
+    ops = in_browser(page, script, tmp_path)
+    assert ops.index("Loop") < ops.index("all_reduce") < ops.index("End of Loop")
+
+
+def test_a_picture_of_a_huge_factored_dimension():
+    model = parse("(float[n,12] x) => (float[n,12] y) { y = Relu(x) }")
+    options = {"mesh": "dp=2,tp=2", "shard": {"x": "dp, (3, 2:tp, 2)"}, "dims": {"n": 10**12}}
+    last = data_of(sw.report(model, **options))["pictures"][0]["ranges"][3]
+    assert last == [[[5 * 10**11, 10**12]], [[2, 4], [6, 8], [10, 12]]]
+
+
+def test_an_error_that_is_not_finite_is_shown(tmp_path):
+    text = "(float[9] x) => (float[9] y) {{ a = {}(x) b = Sqrt(a) y = Neg(b) }}"
+    page = sw.report(parse(text.format("Neg")), against=parse(text.format("Abs")))
+    script = 'return [text("errors"), document.querySelector("polyline").points.length];'
+    verdict, points = in_browser(page, script, tmp_path)
+    assert "failed" in verdict and points == 3
+
+
+def test_a_model_without_nodes(tmp_path):
+    page = sw.report(parse("(float[2] x) => (float[2] x) {}"))
+    assert "float32[2]" in in_browser(page, 'return text("details");', tmp_path)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["minilm", "smollm2-int4", "piper", "silero"])
+def test_real_folders(tmp_path, name):
+    page = folder_page(real.path(name), tmp_path, devices=2)
+    assert in_browser(page, 'return count(".node");', tmp_path) > 0

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import onnx
 import pytest
@@ -6,7 +8,7 @@ import shardwright as sw
 from models import real, tiny
 from shardwright.graph.names import module_path
 from shardwright.graph.values import stage_of, stored
-from tests.rewriting.support import ops, proto, rewritten
+from tests.rewriting.support import ops, proto, rewritten, values
 from tests.splitting import assert_same_when_split
 from tests.support import assert_close, parse, random_feeds, reference, shardwright
 
@@ -48,6 +50,7 @@ def test_inlining_gives_back_every_name():
         node.metadata_props["pkg.torch.onnx.name_scopes"] = str(["", f"of.{node.name}", "op"])
     back = sw.rewrite(proto(sw.rewrite(model, "outline")), "inline")
     assert computing(back) == computing(model)
+    assert values(back.graph).keys() == values(model.graph).keys()
     assert all(
         len(node.metadata_props) == 1 for node in back.graph if stored(node.outputs[0]) is None
     )
@@ -172,3 +175,34 @@ def test_real_graphs_shrink_fivefold(name):
     result = sw.rewrite(model, "outline")
     assert len(model.graph) >= 5 * len(result.graph)
     assert computing(sw.rewrite(result, "inline")) == computing(model)
+
+
+def tangled(seed):
+    """Copies of a random block, where some operands and ops stray from the pattern."""
+    rng = random.Random(seed)
+    ops_of = {1: ["Tanh", "Neg", "Sin", "Softmax"], 2: ["Add", "Sub", "Max"]}
+    block = [
+        (rng.choice(ops_of[arity]), [1, rng.choice([2, 3, 5, "x", "w", "c"])][:arity])
+        for arity in rng.choices([1, 2], k=rng.randint(2, 6))
+    ]
+    names, nodes, weights = ["x"], [], {"c": np.float32(0.5)}
+    for op, operands in block * rng.randint(2, 5):
+        weights[own := f"w{len(names)}"] = (4,)
+        read = [
+            names[-min(o, len(names))] if isinstance(o, int) else own if o == "w" else o
+            for o in operands
+        ]
+        if rng.random() < 0.1:
+            read[-1] = rng.choice(names)
+        if rng.random() < 0.05:
+            op = rng.choice(ops_of[len(read)])
+        names.append(f"v{len(names)}")
+        nodes.append(f"{names[-1]} = {op}({', '.join(read)})")
+    outputs = ", ".join(
+        f"float[n,4] {v}" for v in dict.fromkeys([names[-1], rng.choice(names[1:])])
+    )
+    return parse(f"(float[n,4] x) => ({outputs}) {{ {' '.join(nodes)} }}", **weights)
+
+
+def test_random_tangles_keep_their_outputs():
+    assert sum(bool(outlined(tangled(seed)).functions) for seed in range(100)) > 50

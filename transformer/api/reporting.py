@@ -16,6 +16,7 @@ from shardwright.dimensions import check_dims, ends
 from shardwright.errors import ShardwrightError
 from shardwright.files import PathLike, check_output, staged
 from shardwright.graph.nodes import all_values
+from shardwright.graph.repeats import find_repeats
 from shardwright.graph.values import mesh_of
 from shardwright.manifest import read_manifest
 from shardwright.reporting.drawing import Drawing
@@ -43,9 +44,9 @@ def report(
         check_output(path, force=force)
     location = Path(source) if isinstance(source, str | os.PathLike) else None
     dims = options.get("dims") or {}
-    splits = any(setting for name, setting in options.items() if name != "dims")
+    splits = any(setting not in (None, {}) for name, setting in options.items() if name != "dims")
     subject: Source = source
-    summary = None
+    summary = repeats = None
     if location is not None and location.is_dir():
         if splits:
             raise ShardwrightError(f"{location} is already split. Give a model to split it anew.")
@@ -53,17 +54,23 @@ def report(
         check_dims(dims, manifest.dims)
         summary = summarize(manifest, {name: ends(size)[1] for name, size in dims.items()})
         known = () if against is None else all_values(load_as_onnx(against).graph)
-        graph = stitch(location, manifest, {value.name or "": value for value in known})
+        graph, repeats = stitch(location, manifest, {value.name or "": value for value in known})
     elif splits or mesh_of(load(source)) is not None:
-        graph = propagated(source, options)[0].model.graph
-        subject = partition(source, **options)
+        prepared, plan = propagated(source, options)
+        graph, subject = prepared.model.graph, partition(source, plan=plan, dims=dims)
         summary = subject.summary
     else:
         graph = prepare(source, dims).model.graph
     verdict = None if against is None else validate(against, subject, dims=dims, profile=True)
-    title = location.absolute().name if location else graph.name or "model"
-    page = render(title, Drawing(graph, summary), summary, verdict)
+    title = _title(location.absolute()) if location else graph.name or "model"
+    drawing = Drawing(graph, find_repeats(graph) if repeats is None else repeats, summary)
+    page = render(title, drawing, summary, verdict)
     if path is not None:
         with staged(path, force=force) as draft:
             draft.write_text(page, encoding="utf-8", errors="backslashreplace")
     return page
+
+
+def _title(path: Path) -> str:
+    """A file's name, with its folder's where that alone says nothing."""
+    return f"{path.parent.name}/{path.name}" if path.stem == "model" else path.name

@@ -36,9 +36,17 @@ def nested_values(nodes: Iterable[ir.Node]) -> Iterator[ir.Value]:
             yield from (value for value in all_values(body) if value.producer() is None)
 
 
-def remember(call: ir.Node, body: Sequence[ir.Node], replaced: Sequence[ir.Node]) -> None:
-    """Record on a call how the nodes that it replaces differ from their copies in the body."""
-    values = zip(nested_values(body), nested_values(replaced), strict=True)
+def remember(
+    call: ir.Node,
+    body: Sequence[ir.Node],
+    replaced: Sequence[ir.Node],
+    constants: Iterable[tuple[ir.Value, ir.Value]],
+) -> None:
+    """Record on a call how the nodes that it replaces differ from their copies in the body.
+
+    `constants` pairs those that moved into the body with the ones that these nodes read.
+    """
+    values = [*constants, *zip(nested_values(body), nested_values(replaced), strict=True)]
     origin = _Origin({a.name: b.name for a, b in values if a.name and b.name}, {}, {})
     for copy, node in zip(nested_nodes(body), nested_nodes(replaced), strict=True):
         if copy.name and node.name:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import deque
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import onnx_ir as ir
 from msgspec import Struct
 
 from shardwright.graph.names import module_path, weight_aliases
 from shardwright.graph.nodes import all_values, reads
-from shardwright.graph.repeats import find_repeats
+from shardwright.graph.repeats import Repeat
 from shardwright.graph.values import (
+    ANY_STAGE,
     REASON,
     SMALL,
     Dims,
@@ -25,7 +27,8 @@ from shardwright.graph.values import (
 )
 from shardwright.reporting.stitching import COLLECTIVES, SPEC
 from shardwright.sharding import sizes as sz
-from shardwright.sharding.mesh import Mesh
+from shardwright.sharding.layout import Layout, Part, part_size
+from shardwright.sharding.mesh import Mesh, Place
 from shardwright.sharding.spec import format_spec
 from shardwright.sharding.tensor import Sharding
 from shardwright.summary import PartitionSummary
@@ -62,6 +65,7 @@ class Node(Struct, omit_defaults=True):
     kind: str
     """What its colour stands for."""
     module: str = ""
+    stage: int | None = None
     hidden: bool = False
     """Constants and shape arithmetic can be searched for, but are not drawn."""
     slot: tuple[int, int, int] | None = None
@@ -79,7 +83,9 @@ class Picture(Struct):
 class Drawing:
     """The tables for one graph, and for its partition if it has one."""
 
-    def __init__(self, graph: ir.Graph, summary: PartitionSummary | None) -> None:
+    def __init__(
+        self, graph: ir.Graph, repeats: Sequence[Repeat], summary: PartitionSummary | None
+    ) -> None:
         self._graph, self._mesh = graph, Mesh.of(summary.mesh) if summary else None
         self._sizes = summary.dims if summary else {}
         self._whole = {v: e.reason for e in (summary.whole if summary else ()) for v in e.values}
@@ -88,14 +94,15 @@ class Drawing:
         steps = summary.collectives if summary and implicit else ()
         self._exchanged = {step.value: step for step in steps}
         read = (value for node in graph for value in reads(node))
-        self._index = {v: i for i, v in enumerate(dict.fromkeys([*all_values(graph), *read]))}
+        self._index = {
+            v: i for i, v in enumerate(dict.fromkeys([*all_values(graph), *read, *graph.outputs]))
+        }
         self._place = {node: index for index, node in enumerate(graph)}
         self._pictures: dict[tuple[Sharding, Dims | None], int] = {}
         self._aliases, self._causes = weight_aliases(graph), self._find_causes()
         self.pictures: list[Picture] = []
         self.values = [self._value(value) for value in self._index]
         self.nodes = self._nodes()
-        repeats = find_repeats(graph)
         self.repeats = [len(repeat.layers) for repeat in repeats]
         for number, repeat in enumerate(repeats):
             for layer, members in enumerate(repeat.layers):
@@ -104,7 +111,8 @@ class Drawing:
 
     def _nodes(self) -> list[Node]:
         graph, nodes = self._graph, []
-        heavy = {v for v in graph.initializers.values() if nbytes(v) > SMALL} | {*graph.inputs}
+        weights = (v for v in self._index if stored(v) is not None)
+        heavy = {v for v in weights if nbytes(v) > SMALL or _spec(v)} | {*graph.inputs}
         for node in graph:
             operands = reads(node)
             drawn = node.op_type not in ("Shape", "Size") and not heavy.isdisjoint(operands)
@@ -118,7 +126,8 @@ class Drawing:
                     [self._index[value] for value in node.outputs if value.name],
                     self._kind(node),
                     module_path(node) or "",
-                    hidden=node.outputs[0] not in heavy,
+                    None if stage_of(node) == ANY_STAGE else stage_of(node),
+                    hidden=heavy.isdisjoint(node.outputs) or stored(node.outputs[0]) is not None,
                 )
             )
         return nodes
@@ -134,7 +143,7 @@ class Drawing:
         words = [f"split over {' and '.join(axes)}"] if axes else []
         words += ["partial"] * bool(pending)
         stage = stage_of(node)
-        return ", ".join(words + [f"stage {stage}"] * (stage is not None)) or "whole"
+        return ", ".join(words + [f"stage {stage}"] * (stage not in (None, ANY_STAGE))) or "whole"
 
     def _find_causes(self) -> dict[ir.Value, tuple[ir.Value, ir.Node] | None]:
         """For each split value, the neighbour that is nearest to an annotation."""
@@ -211,13 +220,30 @@ class Drawing:
         def ranges(axis: int, device: int) -> list[tuple[int, int]]:
             if not layouts[axis]:
                 return [(0, sizes[axis])]
-            held = layouts[axis].indices(sizes[axis], mesh.place(device))
-            runs = np.split(held, np.flatnonzero(np.diff(held) != 1)[:_MOST_RANGES] + 1)
-            return [(int(run[0]), int(run[-1]) + 1) for run in runs[:_MOST_RANGES] if run.size]
+            return list(itertools.islice(_ranges(layouts[axis], mesh.place(device)), _MOST_RANGES))
 
         devices = range(min(mesh.size, MOST_DEVICES_DRAWN))
         held = [[ranges(axis, device) for axis in range(len(sizes))] for device in devices]
         return Picture(sizes, held, shape is not None)
+
+
+def _ranges(layout: Layout, place: Place) -> Iterator[tuple[int, int]]:
+    """What a device holds of a static dimension, without listing each position."""
+    offset = 0
+    for part in layout.parts:
+        if all(factor.length(place) for factor in part):
+            yield from _part_ranges(part, place, offset)
+        offset += sz.evaluate(part_size(part), {})
+
+
+def _part_ranges(part: Part, place: Place, offset: int) -> Iterator[tuple[int, int]]:
+    (start, stop), minor = part[0].range(place), part[1:]
+    step = sz.evaluate(part_size(minor), {})
+    if any(factor.axes for factor in minor):
+        for index in range(start, stop):
+            yield from _part_ranges(minor, place, offset + index * step)
+    else:
+        yield offset + start * step, offset + stop * step
 
 
 def _spec(value: ir.Value) -> str:

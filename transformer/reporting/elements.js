@@ -21,7 +21,7 @@ const note = (text) => html("p", { class: "soft" }, text);
 const section = (title, ...children) => html("section", {}, html("h2", {}, title), ...children);
 const table = (rows) =>
   html("table", {}, rows.map((cells) => html("tr", {}, cells.map((cell) => html("td", {}, cell)))));
-const link = (index) => html("button", { click: () => choose(index, true) }, values[index].name);
+const link = (index) => html("button", { click: () => choose(index, true) }, values[index].alias ?? values[index].name);
 const linkByName = (name) => (byName.has(name) ? link(byName.get(name)) : name);
 const shortened = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
 

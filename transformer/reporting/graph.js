@@ -8,7 +8,7 @@ for (const node of nodes) {
   }
 }
 
-const view = { boxes: [], boxOf: [], edges: [], frames: [], chosen: null };
+const view = { boxes: [], boxOf: [], edges: [], frames: [], rows: [], middle: 0, chosen: null };
 const shownLayer = data.repeats.map(() => 0);
 
 // One box for each node; when folded, one for each place in a repeated layer.
@@ -48,7 +48,16 @@ function connect() {
 
 function place() {
   const extreme = (boxes, pick, start) => [...boxes].reduce((row, box) => pick(row, box.row), start);
-  for (const box of view.boxes) box.row = extreme(box.above, Math.max, -1) + 1;
+  // A frame starts below all that comes before it, and ends above all that comes after.
+  const lastOf = new Map(view.boxes.map((box) => [box.repeat, box]));
+  const tops = new Map();
+  let [floor, lowest] = [0, -1];
+  for (const box of view.boxes) {
+    if (box.repeat !== null && !tops.has(box.repeat)) tops.set(box.repeat, lowest + 1);
+    box.row = extreme(box.above, Math.max, (tops.get(box.repeat) ?? floor) - 1) + 1;
+    lowest = Math.max(lowest, box.row);
+    if (box.repeat !== null && lastOf.get(box.repeat) === box) floor = lowest + 1;
+  }
   // What only starts a chain, such as a weight's transpose, sits next to its reader.
   for (const box of [...view.boxes].reverse()) {
     if (box.below.size && !box.above.size) box.row = extreme(box.below, Math.min, Infinity) - 1;
@@ -57,6 +66,7 @@ function place() {
   for (const box of view.boxes) (rows[box.row] ??= []).push(box);
   const widest = rows.reduce((most, row) => Math.max(most, row.length), 1);
   const width = widest * BOX.across + 2 * BOX.margin;
+  Object.assign(view, { rows, middle: width / 2 });
   rows.forEach((row) => {
     for (const box of row) {
       const parents = [...box.above];
@@ -90,20 +100,27 @@ function layOut() {
   frame();
 }
 
+// An edge that skips rows runs down a lane beside the boxes between, on its source's side.
+function lane(from, to) {
+  const span = to.row - from.row;
+  const between = view.rows.slice(from.row + 1, from.row + Math.min(span, 200));
+  const widest = between.reduce((most, row) => Math.max(most, row.length), 1);
+  const clear = (widest * BOX.across) / 2 + 4 + 5 * (span % 7);
+  return view.middle + (from.x > view.middle ? clear : -clear);
+}
+
 function drawEdge([from, to]) {
   const [top, bottom] = [from.y + BOX.height / 2, to.y - BOX.height / 2];
-  // An edge that skips rows bows out, so that it does not run under the boxes between.
-  const bow = to.row - from.row > 1 ? -Math.min(110 + 6 * (to.row - from.row), 230) : 0;
-  const bend = Math.min((bottom - top) / 2, 30);
+  const gap = BOX.down - BOX.height;
+  const curve = (x0, y, x1) => `C${x0} ${y + gap * 0.7} ${x1} ${y + gap * 0.3} ${x1} ${y + gap}`;
+  const x = to.row - from.row > 1 ? lane(from, to) : null;
+  const route = x === null ? curve(from.x, top, to.x) : `${curve(from.x, top, x)}V${bottom - gap}${curve(x, bottom - gap, to.x)}`;
   const chosen = [from, to].includes(view.boxOf[view.chosen]);
-  return svg("path", {
-    class: chosen ? "edge chosen" : "edge",
-    d: `M${from.x} ${top}C${from.x + bow} ${top + bend} ${to.x + bow} ${bottom - bend} ${to.x} ${bottom}`,
-  });
+  return svg("path", { class: chosen ? "edge chosen" : "edge", d: `M${from.x} ${top}${route}` });
 }
 
 function drawBox(box) {
-  const index = box.members[box.repeat === null ? 0 : shownLayer[box.repeat]] ?? box.members.find(Boolean);
+  const index = box.members[box.repeat === null ? 0 : shownLayer[box.repeat]] ?? box.members.find((at) => at >= 0);
   const node = nodes[index];
   const result = values[node.outputs[0]];
   const diverges = result.name === validation?.first_divergence?.value;

@@ -27,5 +27,9 @@ def render(
         "validation": verdict,
     }
     loader = jinja2.PackageLoader(__package__, ".")
-    template = jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
-    return template.render(title=title, data=msgspec.to_builtins(data))
+    environment = jinja2.Environment(loader=loader, autoescape=True)
+    # The order of the mesh's axes numbers the devices, and `tojson` would sort them.
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    template = environment.get_template("page.html")
+    # By way of JSON, an error that is not finite becomes null, which a browser can read.
+    return template.render(title=title, data=msgspec.json.decode(msgspec.json.encode(data)))

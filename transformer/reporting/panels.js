@@ -4,6 +4,7 @@ nodes.forEach((node, index) => new Set(node.inputs).forEach((input) => readers[i
 const drift = new Map((validation?.profile ?? []).map((entry) => [entry.value, entry.error]));
 const meshAxes = Object.entries(partition?.mesh ?? {});
 const MOST_LISTED = 40;
+const errorText = (error) => (error === null ? "not finite" : error && error.toExponential(1));
 
 function coordinates(device) {
   const words = [];
@@ -15,12 +16,14 @@ function coordinates(device) {
 }
 
 // Each device's share, as a part of a rectangle whose sides are two of the dimensions.
-function drawMesh({ sizes, ranges, to_scale: toScale }) {
+function drawMesh({ sizes, ranges, to_scale: toScale }, stages) {
   const isSplit = (axis) => ranges.some((held) => held[axis].join() !== `0,${sizes[axis]}`);
   const all = sizes.map((_, axis) => axis);
   const order = [...all.filter(isSplit), ...all.filter((axis) => !isSplit(axis)).reverse()];
   const [across, down] = order.slice(0, 2).sort((a, b) => b - a);
   const cells = ranges.map((held, device) => {
+    const stage = /\bpp=(\d+)/.exec(coordinates(device))?.[1];
+    if (stage && stages.length && !stages.includes(Number(stage))) return null;
     const rects = (held[down] ?? [[0, 1]]).flatMap(([top, bottom]) =>
       (held[across] ?? [[0, 1]]).map(([left, right]) =>
         svg("rect", { x: left, y: top, width: right - left, height: bottom - top })));
@@ -32,13 +35,19 @@ function drawMesh({ sizes, ranges, to_scale: toScale }) {
     const label = `${coordinates(device)}${toScale ? ` [${text.join(", ")}]` : ""}`;
     return html("div", {}, svg("svg", { viewBox, preserveAspectRatio: "none" }, rects), label);
   });
-  const columns = Math.min(meshAxes.at(-1)[1], 4);
+  const columns = Math.min(meshAxes.findLast(([axis]) => axis !== "pp")?.[1] ?? 1, 4);
   const sides = [[down, "down"], [across, "across"]].filter(([axis]) => axis !== undefined);
   const caption = sides.map(([axis, way]) => `dimension ${axis} ${way}`).join(", ");
   return [
     html("div", { class: "mesh", style: `grid-template-columns: repeat(${columns}, 1fr)` }, cells),
     note(toScale ? `At [${sizes.join(", ")}]: ${caption}.` : `Not to scale: ${caption}.`),
   ];
+}
+
+// The stages that make or read a value; none, if that is not known of them all.
+function stagesOf(index) {
+  const stages = [values[index].node ?? [], readers[index]].flat().map((at) => nodes[at].stage);
+  return stages.includes(undefined) ? [] : stages;
 }
 
 function explain(index) {
@@ -71,11 +80,11 @@ function showDetails(index) {
   const value = values[index];
   const node = nodes[value.node];
   const facts = [value.alias, value.type, value.bytes && size(value.bytes)].filter(Boolean);
-  if (drift.has(value.name)) facts.push(`error ${drift.get(value.name) && drift.get(value.name).toExponential(1)}`);
+  if (drift.has(value.name)) facts.push(`error ${errorText(drift.get(value.name))}`);
   const parts = [section("Value", html("h3", {}, value.name), note(facts.join(" · ")))];
   if (partition) {
     const picture = data.pictures[value.picture];
-    parts.push(section("On the mesh", html("p", {}, value.spec || "whole"), picture ? drawMesh(picture) : null));
+    parts.push(section("On the mesh", html("p", {}, value.spec || "whole"), picture ? drawMesh(picture, stagesOf(index)) : null));
     parts.push(section("Why", explain(index)));
   }
   if (node) {
@@ -136,7 +145,7 @@ function showErrors() {
   if (!validation) return byId("errors").append(note("Add --against MODEL to measure it."));
   const [profile, width, height, left] = [validation.profile, 296, 110, 32];
   const x = (at) => left + ((width - left - 4) * at) / Math.max(profile.length - 1, 1);
-  const y = (error) => 6 + ((height - 12) * -Math.log10(Math.max(error, 1e-9))) / 9;
+  const y = (error) => 6 + ((height - 12) * -Math.log10(Math.min(Math.max(error ?? 1, 1e-9), 1))) / 9;
   const marked = profile.findIndex((entry) => entry.value === validation.first_divergence?.reference_value);
   const pick = (event) => {
     const at = Math.round(((event.offsetX - left) / (width - left - 4)) * (profile.length - 1));

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 import onnx_ir as ir
 
 from shardwright import manifest as mf
 from shardwright.errors import ShardwrightError
 from shardwright.formats.onnx_reader import read_onnx
 from shardwright.graph.nodes import bodies, reads
+from shardwright.graph.repeats import Repeat, find_repeats
 from shardwright.graph.values import SHARDING, STAGE, Dims, dims, shape_of
 from shardwright.runtime.feeds import dtype_of
 from shardwright.sharding import sizes as sz
@@ -26,82 +27,116 @@ SPEC = "shardwright.spec"
 """In `meta`: a value's spec, which is known even where its sizes are not."""
 
 
-def stitch(folder: Path, manifest: mf.Manifest, source: Mapping[str, ir.Value]) -> ir.Graph:
-    """The graph, with whole shapes where the folder or the `source` model's values tell them."""
-    return _Stitcher(folder, manifest, source).graph()
+def stitch(
+    folder: Path, manifest: mf.Manifest, source: Mapping[str, ir.Value]
+) -> tuple[ir.Graph, list[Repeat]]:
+    """The graph and its layers, with whole shapes where the folder or the `source` tells them."""
+    stitcher = _Stitcher(folder, manifest, source)
+    graph = stitcher.graph()
+    # A folder has shapes only for values at the edges of segments, which would tell layers apart.
+    repeats = find_repeats(graph)
+    for value in stitcher.values:
+        stitcher.describe(value)
+    return graph, repeats
 
 
 class _Stitcher:
+    """Follows the first device of each stage. Names that a device made up are its own."""
+
     def __init__(self, folder: Path, manifest: mf.Manifest, source: Mapping[str, ir.Value]) -> None:
         self.folder, self.manifest, self.source = folder, manifest, source
         self.mesh = Mesh.of(manifest.mesh)
-        self.values: dict[str, ir.Value] = {}
+        self.values: list[ir.Value] = []
+        self.known: dict[str, ir.Value] = {}
+        """What each name means by now."""
         self.nodes: list[ir.Node] = []
+        self.joined: set[int] = set()
         self.specs: dict[str, str] = {}
-        self.shares: defaultdict[str, dict[int, Sequence[int]]] = defaultdict(dict)
+        self.shares: defaultdict[ir.Value, dict[int, Sequence[int]]] = defaultdict(dict)
 
     def graph(self) -> ir.Graph:
-        for device, program in enumerate(self.manifest.devices):
-            for step in mf.flattened(program.steps):
-                if isinstance(step, mf.Segment):
-                    self._add_segment(device, step)
-                elif isinstance(step, mf.Exchange):
-                    move = self.manifest.collectives[step.index]
-                    self._add(COLLECTIVES, move.kind, [move.operand], [move.result], device)
-                elif isinstance(step, mf.Branch | mf.Loop):
-                    read = [step.condition, *(step.initial if isinstance(step, mf.Loop) else ())]
-                    self._add("", type(step).__name__, read, step.outputs, device)
-        ports = (self.manifest.inputs, self.manifest.outputs)
-        inputs, outputs = ([self._value(port.value) for port in side] for side in ports)
-        for name, value in self.values.items():
-            self._describe(name, value)
-        weights = [
-            v for v in self.values.values() if v.const_value is not None and not v.producer()
-        ]
-        graph = ir.Graph(inputs, outputs, nodes=self.nodes, initializers=weights)
-        graph.sort()
-        return graph
+        inputs = [self._value(port.value) for port in self.manifest.inputs]
+        within = [axis for axis in self.mesh.sizes if axis != PIPELINE_AXIS]
+        for stage, device in enumerate(self.mesh.group(0, [PIPELINE_AXIS])):
+            start = len(self.nodes)
+            self.known = {n: v for n, v in self.known.items() if v.const_value is None}
+            self._follow(self.manifest.devices[device].steps, device)
+            for node in self.nodes[start:] if PIPELINE_AXIS in self.mesh.sizes else ():
+                node.meta[STAGE] = stage
+            for other in self.mesh.group(device, within)[1:]:
+                self._measure_shares(other)
+        outputs = [self._value(port.value) for port in self.manifest.outputs]
+        weights = {value.name: value for value in self.shares if value.producer() is None}
+        return ir.Graph(inputs, outputs, nodes=self.nodes, initializers=list(weights.values()))
 
     def _value(self, name: str) -> ir.Value:
-        if name not in self.values:
-            self.values[name] = ir.Value(name=name)
-        return self.values[name]
+        return self.known[name] if name in self.known else self._define(name)
 
-    def _add(
-        self, domain: str, op: str, inputs: Sequence[str], outputs: Sequence[str], device: int
-    ) -> ir.Node | None:
-        """Add a node, unless an earlier device had it."""
-        results = [self._value(name) for name in outputs if name]
-        if not results or any(value.producer() for value in results):
-            return None
-        node = ir.Node(domain, op, map(self._value, inputs), outputs=results)
-        if PIPELINE_AXIS in self.mesh.sizes:
-            node.meta[STAGE] = self.mesh.place(device)[PIPELINE_AXIS]
+    def _define(self, name: str) -> ir.Value:
+        value = self.known[name] = ir.Value(name=name)
+        self.values.append(value)
+        return value
+
+    def _add(self, domain: str, op: str, inputs: Iterable[str], outputs: Iterable[str]) -> ir.Node:
+        operands = [self._value(name) for name in inputs if name]
+        node = ir.Node(domain, op, operands, outputs=[self._define(n) for n in outputs if n])
         self.nodes.append(node)
         return node
 
-    def _add_segment(self, device: int, step: mf.Segment) -> None:
+    def _follow(self, steps: Sequence[mf.Step], device: int) -> None:
+        for step in steps:
+            if isinstance(step, mf.Segment):
+                self._add_segment(device, step)
+            elif isinstance(step, mf.Branch):
+                self._follow((*step.then.steps, *step.otherwise.steps), device)
+                ends = (*step.then.outputs, *step.otherwise.outputs)
+                self._add("", "If", (step.condition, *ends), step.outputs)
+            elif isinstance(step, mf.Loop):
+                self._add("", "Loop", (step.trips, step.condition, *step.initial), step.body.inputs)
+                self._follow(step.body.steps, device)
+                self._add("", "End of Loop", step.body.outputs, step.outputs)
+            elif step.index not in self.joined:
+                self.joined.add(step.index)
+                move = self.manifest.collectives[step.index]
+                self._add(COLLECTIVES, move.kind, [move.operand], [move.result])
+
+    def _read(self, device: int, step: mf.Segment) -> ir.Model:
         path = mf.device_folder(self.folder, device) / step.file
         if not path.is_file():
             raise ShardwrightError(f"{path} is missing. The page needs every device's folder.")
         model = read_onnx(path)
-        self.specs |= json.loads(model.metadata_props.get(mf.SHARDINGS_KEY, "{}"))
-        for name, weight in model.graph.initializers.items():
-            if (tensor := weight.const_value) is not None:
-                self._value(name).const_value = tensor
-                self._value(name).dtype = tensor.dtype
-                self.shares[name][device] = tensor.shape.numpy()
-        for node in model.graph:
-            names = (
-                [value.name or "" for value in reads(node)],
-                [v.name or "" for v in node.outputs],
-            )
-            if (added := self._add(node.domain, node.op_type, *names, device)) is not None:
-                added.name, added.version = node.name, node.version
-                added.metadata_props.update(node.metadata_props)
-                added.attributes.update({} if bodies(node) else node.attributes)
+        try:
+            written = model.metadata_props.get(mf.SHARDINGS_KEY, "{}")
+            self.specs |= msgspec.json.decode(written, type=dict[str, str])
+        except msgspec.DecodeError:
+            raise ShardwrightError(f"{path} is damaged. Partition the model again.") from None
+        return model
 
-    def _describe(self, name: str, value: ir.Value) -> None:
+    def _add_segment(self, device: int, step: mf.Segment) -> None:
+        graph = self._read(device, step).graph
+        for name, weight in graph.initializers.items():
+            if (tensor := weight.const_value) is not None:
+                value = self._value(name)
+                value.const_value, value.dtype, value.shape = tensor, tensor.dtype, weight.shape
+                self.shares[value][device] = tensor.shape.numpy()
+        for node in graph:
+            names = ([value.name or "" for value in side] for side in (reads(node), node.outputs))
+            added = self._add(node.domain, node.op_type, next(names), next(names))
+            added.name, added.version = node.name, node.version
+            added.metadata_props.update(node.metadata_props)
+            added.attributes.update({} if bodies(node) else node.attributes)
+
+    def _measure_shares(self, device: int) -> None:
+        """Note another device's shares of the split weights, which tell their whole shapes."""
+        for step in mf.flattened(self.manifest.devices[device].steps):
+            graph = self._read(device, step).graph if isinstance(step, mf.Segment) else None
+            for name, weight in graph.initializers.items() if graph is not None else ():
+                value, tensor = self.known.get(name), weight.const_value
+                if value is not None and tensor is not None and name in self.specs:
+                    self.shares[value][device] = tensor.shape.numpy()
+
+    def describe(self, value: ir.Value) -> None:
+        name, value.shape = value.name or "", None
         tensor = self.manifest.values.get(name)
         spec = value.meta[SPEC] = tensor.spec if tensor else self.specs.get(name, "")
         known = self.source.get(name)
@@ -112,8 +147,8 @@ class _Stitcher:
         options: Iterator[Dims | None] = iter([dims(known)])
         if tensor is not None:
             options = iter([None if tensor.shape is None else tensor.sizes()])
-        elif name in self.shares:
-            options = self._whole_shapes(self.shares[name])
+        elif value in self.shares:
+            options = self._whole_shapes(self.shares[value])
         for sizes in options:
             if sizes is not None and self._fits(value, spec, sizes):
                 value.shape = shape_of(sizes)
@@ -138,7 +173,7 @@ class _Stitcher:
             sharding = parse_spec(spec, sizes, self.mesh) if spec else None
         except ShardwrightError:
             return False
-        for device, held in self.shares.get(value.name or "", {}).items():
+        for device, held in self.shares.get(value, {}).items():
             local = sharding.local_shape(sizes, self.mesh.place(device)) if sharding else sizes
             if tuple(local) != tuple(held):
                 return False
