@@ -25,6 +25,7 @@ from shardwright.rules.stablehlo.from_onnx import (  # noqa: F401  # they regist
     elementwise,
     indexing,
     layout,
+    recurrent,
     reductions,
     resizing,
     windows,

@@ -14,6 +14,7 @@ from shardwright.graph.builder import Builder
 from shardwright.graph.values import ranked
 
 Shape = tuple[int, ...]
+Type = tuple[ir.DataType, Shape]
 Operand = ir.Value | float
 BOOL, INT64, FLOAT = ir.DataType.BOOL, ir.DataType.INT64, ir.DataType.FLOAT
 
@@ -32,6 +33,11 @@ def dtype(x: ir.Value) -> ir.DataType:
     """The element type of a value that is known to have one."""
     assert x.dtype is not None
     return x.dtype
+
+
+def type_of(x: ir.Value) -> Type:
+    """A static value's element type and sizes."""
+    return dtype(x), shape(x)
 
 
 def resized(sizes: Sequence[int], axis: int, size: int) -> Shape:
@@ -180,17 +186,17 @@ class Hlo:
             slice_sizes=resized(shape(x), axis, 1),
         )
 
-    def region(self, kinds: Sequence[ir.DataType], body: Callable[..., ir.Value]) -> ir.Graph:
-        """The region that `body(h, *arguments)` builds on scalars of these types."""
+    def region(self, types: Sequence[Type], body: Callable[..., Sequence[ir.Value]]) -> ir.Graph:
+        """The region that `body(h, *arguments)` builds on arguments of these types."""
         names = self.op.names
-        arguments = [ir.val(names.fresh("argument"), kind, ir.Shape([])) for kind in kinds]
+        arguments = [ir.val(names.fresh("argument"), kind, ir.Shape(n)) for kind, n in types]
         inner = Builder(self.op.opsets, names, infer=False)
-        result = body(Hlo(inner), *arguments)
-        return ir.Graph(arguments, [result], nodes=inner.nodes, name=names.fresh("region"))
+        results = body(Hlo(inner), *arguments)
+        return ir.Graph(arguments, results, nodes=inner.nodes, name=names.fresh("region"))
 
     def combiner(self, name: str, kind: ir.DataType) -> ir.Graph:
         """The region that applies one binary op."""
-        return self.region([kind, kind], lambda h, a, b: h.each(name, a, b))
+        return self.region([(kind, ())] * 2, lambda h, a, b: [h.each(name, a, b)])
 
     def reduce(self, combiner: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
         """`x` without these axes, combined by `add`, `multiply`, `maximum` or `minimum`."""

@@ -65,7 +65,7 @@ def scatter(node: ir.Node, h: Hlo, x: ir.Value, indices: ir.Value, updates: ir.V
         return x
     described, indices = _addressing(node, h, x, indices)
     if (reduction := setting(node, "reduction", "none")) == "none":
-        body = h.region([dtype(x)] * 2, lambda _h, _old, new: new)
+        body = h.region([(dtype(x), ())] * 2, lambda _h, _old, new: [new])
     else:
         body = h.combiner(_COMBINERS[reduction], dtype(x))
     numbers = record(

@@ -93,7 +93,8 @@ def top(node: ir.Node, h: Hlo, x: ir.Value, _: ir.Value) -> list[ir.Value]:
     """A stable `sort`, and `slice`."""
     along, direction = axis(node, -1), "GT" if setting(node, "largest", 1) else "LT"
     order = h.region(
-        [dtype(x), dtype(x), INT64, INT64], lambda inner, a, b, *_: inner.compare(a, direction, b)
+        [(kind, ()) for kind in (dtype(x), dtype(x), INT64, INT64)],
+        lambda inner, a, b, *_: [inner.compare(a, direction, b)],
     )
     ordered = dialects.build(
         h.op,

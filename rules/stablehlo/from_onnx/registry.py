@@ -78,7 +78,7 @@ def raise_node(node: ir.Node, op: Builder) -> list[ir.Value | None] | None:
         raise Blocked(problem)
     if not all(map(is_static, operands)):
         return None
-    if not all(map(is_static, [node.outputs[0], *wanted])):
+    if not all(map(is_static, [value for value in node.outputs[:1] if value.name] + wanted)):
         raise Blocked("the size of its result is not known before run time")
     raising, h = RAISINGS[node.op_type], Hlo(op)
     given = [

@@ -56,7 +56,7 @@ def resize(node: ir.Node, h: Hlo, x: ir.Value, *_: ir.Value | None) -> ir.Value:
 def _sources(node: ir.Node, size: int, target: int, scale: np.float32) -> Array:
     """Where each result lies in the operand: in float32, so that ties fall as in onnxruntime."""
     positions: Array = np.arange(target, dtype=np.float32)
-    centres: Array = (positions + 0.5) / scale - 0.5
+    centres: Array = (positions + 0.5) / float(scale) - 0.5
     match mode := setting(node, "coordinate_transformation_mode", "half_pixel"):
         case "half_pixel":
             return centres
@@ -67,7 +67,7 @@ def _sources(node: ir.Node, size: int, target: int, scale: np.float32) -> Array:
         case "align_corners":
             return positions * (size - 1) / max(target - 1, 1)
         case "asymmetric":
-            return positions / scale
+            return positions / float(scale)
     raise Blocked(f"the coordinate_transformation_mode {mode} is not supported")
 
 

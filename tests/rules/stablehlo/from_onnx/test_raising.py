@@ -58,7 +58,8 @@ OPS = [
     ("float[1,2,6] x", 'Conv<auto_pad="SAME_LOWER">(x, w)', {"w": (3, 2, 4)}),
     (
         "float[2,4,5] x",
-        "ConvTranspose<group=2, strides=[3], pads=[4,1], output_padding=[2], dilations=[2]>(x, w, b)",
+        "ConvTranspose<group=2, strides=[3], pads=[4,1], output_padding=[2], "
+        "dilations=[2]>(x, w, b)",
         {"w": (4, 3, 2), "b": (6,)},
     ),
     (
@@ -147,6 +148,47 @@ def test_a_branch_reads_outer_values(taken):
         w=(3,),
     )
     assert "if" in assert_same(proto, {"c": np.array(taken), "x": np.float32([1, -2, 3])})
+
+
+@pytest.mark.parametrize("most", [0, 2, 50])
+def test_a_loop_ends_by_count_or_by_condition(most):
+    proto = parse(
+        """(int64 n, float[3] x) => (float[3] y) {
+            y = Loop(n, yes, x) <body = b (int64 i, bool c, float[3] v) => (bool d, float[3] u) {
+                f = Cast<to=1>(i)  t = Add(v, f)  u = Add(t, x)  d = Less(i, four)
+            }>
+        }""",
+        yes=np.True_,
+        four=np.int64(4),
+    )
+    assert "while" in assert_same(proto, {"n": np.array(most), "x": np.float32([1, -2, 3])})
+
+
+def test_a_scan_along_other_axes_and_backwards():
+    proto = parse("""(float[2,3] s, float[2,3,5] x) => (float[2,3] last, float[2,5,3] y) {
+        last, y = Scan(s, x) <num_scan_inputs=1, scan_input_axes=[2], scan_input_directions=[1],
+            scan_output_axes=[1], scan_output_directions=[1],
+            body = b (float[2,3] a, float[2,3] r) => (float[2,3] n, float[2,3] o) {
+                n = Add(a, r)  o = Mul(n, r)
+            }>
+    }""")
+    assert_same(proto)
+
+
+@pytest.mark.parametrize(
+    ("kind", "gates", "settings"),
+    [("RNN", 1, ""), ("GRU", 3, ""), ("GRU", 3, ", linear_before_reset=1"), ("LSTM", 4, "")],
+)
+def test_a_recurrent_layer(kind, gates, settings):
+    proto = parse(
+        f"""(float[5,3,2] x, float[2,3,4] first) => (float[] y, float[] z) {{
+            y, z = {kind}<hidden_size=4, direction="bidirectional"{settings}>(x, w, r, b, , first)
+        }}""",
+        w=(2, 4 * gates, 2),
+        r=(2, 4 * gates, 4),
+        b=(2, 8 * gates),
+    )
+    assert_same(proto)
 
 
 def test_outputs_that_no_op_makes():
