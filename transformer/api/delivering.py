@@ -42,7 +42,7 @@ def save_validated(
         if is_partition:
             result.save(draft)
         else:
-            models.write(result, draft, external_data=external_data)
+            models.write(result, draft, external_data=external_data, dims=dims)
         if not validate:
             return None
         from shardwright.api import validating  # onnxruntime is loaded only if it is needed
