@@ -13,6 +13,7 @@ from shardwright.rewriting.passes import model_rule
 from shardwright.rewriting.rule import Declined, decline
 from shardwright.rules.outlining.folding import fold
 from shardwright.rules.outlining.selecting import between, in_scopes
+from shardwright.rules.stablehlo.making import standardize_constants
 
 
 @model_rule("outline")
@@ -29,6 +30,7 @@ def outline(
         raise ShardwrightError(f"{name!r} cannot name a function. Use letters, digits and '_'.")
     if scope and (from_ or to):
         raise ShardwrightError("give outline a scope, or from and to, but not both.")
+    standardize_constants(model)
     if scope:
         groups = in_scopes(model.graph, scope)
     elif from_ or to:

@@ -154,7 +154,7 @@ def _function(
     """A function with the first layer's names and one layer's annotations. Constants come first."""
     op = Builder(model.opset_imports, Names(), infer=False)
     copies: dict[Column, ir.Value] = {
-        **{column: ir.Value() for column in boundary.inputs},
+        **{column: _parameter(column[0]) for column in boundary.inputs},
         **{column: op.constant(stored(column[0])) for column in boundary.constants},
     }
     op.names = Names(value.name for value in nested_values(layers[0]))
@@ -190,6 +190,11 @@ def _function(
         opset_imports={d: version for d, version in model.opset_imports.items() if d in domains},
     )
     return ir.Function(DOMAIN, name, graph=graph, attributes=[])
+
+
+def _parameter(actual: ir.Value) -> ir.Value:
+    """Inference types an ONNX function from its calls. StableHLO's types are declared."""
+    return ir.Value(type=actual.type, shape=actual.shape)
 
 
 def _copy_node(nodes: Sequence[ir.Node], copies: dict[Column, ir.Value], op: Builder) -> None:

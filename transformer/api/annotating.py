@@ -12,6 +12,7 @@ from shardwright.api.models import ModelLike
 from shardwright.api.partitioning import propagated
 from shardwright.api.planning import SplitOptions
 from shardwright.api.preparing import Prepared
+from shardwright.api.tracing import carried_back, traced_program
 from shardwright.graph.nodes import all_values
 from shardwright.graph.values import (
     MESH,
@@ -33,11 +34,13 @@ def annotate(model: ModelLike, **options: Unpack[SplitOptions]) -> ir.Model:
     """The model with a plan's annotations and all that follows from them. `sw.save` writes them.
 
     `partition` of the result, with no options, splits it as these options split the original.
+    A StableHLO program keeps its own ops.
     """
-    prepared, _ = propagated(model, options)
+    program = traced_program(model)
+    prepared, _ = propagated(program or model, options)
     _settle(prepared)
     prepared.restore_interface()
-    return prepared.model
+    return carried_back(prepared.model, program) if program else prepared.model
 
 
 def _values(model: ir.Model) -> list[ir.Value]:
