@@ -243,7 +243,7 @@ class _Localizer(Device):
         first = len(self.op.nodes)
         self.step, self.exchanges = step, 0
         made: Sequence[ir.Value | None]
-        if choice.layouts and _is_idle(local):
+        if (choice.layouts and _is_idle(local)) or _expands_to_nothing(node):
             made = [self._made_up(local, i) if p.name else None for i, p in enumerate(step.results)]
         elif form is None and not choice.rule.reduced & choice.layouts.keys():
             self._as_it_is(step, inputs)
@@ -294,3 +294,9 @@ def _is_idle(local: Local) -> bool:
         return False
     named = [index for index, value in enumerate(local.node.outputs) if value.name]
     return bool(empty & local.rule.reduced) or all(0 in local.shape(index) for index in named)
+
+
+def _expands_to_nothing(node: ir.Node) -> bool:
+    """onnxruntime's optimizer drops an Expand from size 1 to size 0, as if it changed nothing."""
+    sizes = dims(node.outputs[0]) if node.op_type == "Expand" else None
+    return sizes is not None and 0 in sizes and all(isinstance(size, int) for size in sizes)

@@ -143,7 +143,13 @@ class _Scheduler:
         ) -> list[Placed | None]:
             wanted = [*map(_whole, values[:skip]), *shardings]
             pairs = zip(values, wanted, strict=True)
-            return [None if v is None else self._obtain(v, s, stage, reason) for v, s in pairs]
+            # Branches may differ in rank, and then each gives its result whole.
+            return [
+                None
+                if v is None
+                else self._obtain(v, _whole(v) if s.is_whole else s, stage, reason)
+                for v, s in pairs
+            ]
 
         # Links come in the order of the carried values, the scanned inputs, the stacked outputs.
         skip = {"If": 1, "Loop": 2, "Scan": 0}[node.op_type]
