@@ -12,6 +12,7 @@ from shardwright.graph.nodes import all_values
 from shardwright.graph.values import REASON, SHARDING, SMALL, dims, nbytes, sharding_of, stored
 from shardwright.ops.factors import Entries, FactorRule, Label, Layouts, labels_of
 from shardwright.propagation.bodies import Rules, with_bodies
+from shardwright.propagation.priorities import Barred, permitted, rounds
 from shardwright.sharding.coverage import covers, within
 from shardwright.sharding.layout import WHOLE, Layout
 from shardwright.sharding.tensor import Sharding
@@ -55,8 +56,8 @@ def _extended(rule: FactorRule, entries: Entries, sharding: Sharding, offered: L
 
 
 class _Propagation:
-    def __init__(self, graph: ir.Graph, rules: Rules) -> None:
-        self.rules = rules
+    def __init__(self, graph: ir.Graph, rules: Rules, barred: Barred) -> None:
+        self.rules, self.barred = rules, barred
         self.nodes = list(rules)
         values = (value for each in (graph, *graph.subgraphs()) for value in all_values(each))
         self.given = {value: s for value in values if (s := sharding_of(value)) is not None}
@@ -106,6 +107,8 @@ class _Propagation:
             value, before = values[index], shardings[index]
             if value is None or offer == before or self.state.get(value, before) != before:
                 continue
+            if value in self.barred:
+                offer = permitted(offer, before, self.barred[value])
             if index < len(node.inputs):
                 offer = self._agreed(value, (node, index), before, offer)
             if offer != before:
@@ -149,10 +152,12 @@ class _Propagation:
 
 def propagate(graph: ir.Graph, rules: Rules) -> None:
     """Extend the open dimensions of a graph's shardings, in place. `rules` is in graph order."""
-    propagation = _Propagation(graph, with_bodies(rules))
-    propagation.run()
-    for value, sharding in propagation.state.items():
-        value.meta[SHARDING] = sharding
+    linked = with_bodies(rules)
+    for barred in rounds(graph):
+        propagation = _Propagation(graph, linked, barred)
+        propagation.run()
+        for value, sharding in propagation.state.items():
+            value.meta[SHARDING] = sharding
 
 
 def close(graph: ir.Graph) -> None:
