@@ -16,7 +16,9 @@ from hypothesis import strategies as st
 
 import shardwright as sw
 from models import tiny
+from shardwright.formats.plans import Plan
 from shardwright.manifest import read_manifest
+from shardwright.sharding.mesh import Mesh
 from tests.support import assert_close, parse, reference
 
 MODEL = tiny.transformer()
@@ -91,6 +93,31 @@ def test_calls_from_several_threads_and_in_a_stream_keep_their_own_answers(saved
             np.testing.assert_array_equal(first[0], second[0])
     with pytest.raises(sw.ShardwrightError, match="closed"):
         session.run(None, FEEDS)
+
+
+def test_a_stream_may_refill_one_array_for_each_call(tmp_path):
+    model = parse("(float[4] x) => (float[4] y, float[4] x) { a = Neg(x)  y = Mul(a, x) }")
+    sw.partition(model, plan=Plan(Mesh.of("pp=2"), {}, {"y": 1})).save(tmp_path)
+
+    def calls():
+        array = np.empty(4, np.float32)
+        for number in range(6):
+            array[:] = number
+            yield {"x": array}
+
+    with sw.Session(tmp_path, threads=1) as session:
+        results = [(y[0], x[0]) for y, x in session.run_many(None, calls())]
+    assert results == [(-number * number, number) for number in range(6)]
+
+
+def test_symbolic_shares_that_miss_a_row_on_some_call_are_refused(tmp_path):
+    model = parse("(float[n] x) => (float[n] y) { y = Neg(x) }")
+    halves = "(n:tp[div(n, 2), div(n, 2)])"
+    sw.partition(model, mesh={"tp": 2}, shard={"x": halves}).save(tmp_path)
+    with sw.Session(tmp_path, threads=1) as session:
+        assert session.run(None, {"x": [1, 2]})[0].tolist() == [-1, -2]
+        with pytest.raises(sw.ShardwrightError, match=r"n=3.*on no device"):
+            session.run(None, {"x": [1, 2, 3]})
 
 
 STEADY = """

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from shardwright.errors import ShardwrightError
 from shardwright.manifest import Collective, Manifest
 from shardwright.runtime.shares import Array, Dims, Piece, common, share_shape, whole_shape
 from shardwright.runtime.transport import Communicator, Expected
+from shardwright.sharding.coverage import covers
 from shardwright.sharding.mesh import Mesh
+from shardwright.sharding.spec import format_spec
 from shardwright.sharding.tensor import Sharding
 
 Sizes = tuple[tuple[str, int], ...]
@@ -25,7 +28,16 @@ _SCATTER_FROM = 1 << 16
 @lru_cache(maxsize=4096)
 def bound(sharding: Sharding, sizes: Sizes) -> Dims:
     """A sharding's layouts on one call."""
-    return sharding.bind(dict(sizes)).dims
+    dims = sharding.bind(dict(sizes)).dims
+    # Whether explicit shares of a symbolic size cover it shows only once the size is known.
+    explicit = any(f.shares and not f.static for layout in sharding.dims for f in layout.factors)
+    if explicit and not covers(dims):
+        given = ", ".join(f"{name}={size}" for name, size in sizes)
+        raise ShardwrightError(
+            f'with {given}, the shares of "{format_spec(sharding)}" leave part of a tensor on no '
+            "device. Partition the model again, with shares that cover it or with an even split."
+        )
+    return dims
 
 
 @lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import os
 from collections import deque
@@ -27,6 +28,10 @@ from shardwright.sharding.mesh import PIPELINE_AXIS
 def cores() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _copied(feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+    return copy.deepcopy(dict(feeds)) if isinstance(feeds, Mapping) else feeds
 
 
 class Session:
@@ -120,9 +125,11 @@ class Session:
     ) -> Iterator[list[Any]]:
         """The outputs of one call after another, with a call under way on every pipeline stage."""
         started: deque[Callable[[], list[Any]]] = deque()
+        ahead = self.manifest.mesh.get(PIPELINE_AXIS, 0)
         for feeds in input_feeds:
-            started.append(self._start(output_names, feeds))
-            if len(started) > self.manifest.mesh.get(PIPELINE_AXIS, 0):
+            # The caller may refill its arrays for the next call while the devices read this one's.
+            started.append(self._start(output_names, _copied(feeds) if ahead else feeds))
+            if len(started) > ahead:
                 yield started.popleft()()
         while started:
             yield started.popleft()()
