@@ -250,3 +250,14 @@ def test_a_tiled_and_quantized_model_needs_no_more_collectives():
     )
     tiled = sw.tile(model, ["w?:0=16", "w?:1=8"], bits=8)
     assert kinds(sw.partition(tiled, devices=2)) == kinds(sw.partition(model, devices=2))
+
+
+def test_a_layer_unlike_the_others_is_split_too_however_little_of_the_model_it_is():
+    nodes = "  ".join(
+        f"u{i} = MatMul(h{i}, up{i})  a{i} = {'Relu' if i else 'Tanh'}(u{i})  "
+        f"d{i} = MatMul(a{i}, down{i})  h{i + 1} = Softmax(d{i})"
+        for i in range(60)
+    )
+    weights = {f"up{i}": (8, 64) for i in range(60)} | {f"down{i}": (64, 8) for i in range(60)}
+    model = parse(f"(float[n,8] h0) => (float[n,8] h60) {{ {nodes} }}", **weights)
+    assert kinds(sw.partition(model, devices=2)) == ["all_reduce"] * 60

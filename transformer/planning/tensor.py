@@ -26,6 +26,8 @@ from shardwright.sharding.tensor import Sharding
 
 _NOT_WORTH_IT = 0.02
 """The part of the weights that may stay whole, if that is faster, when they are to be divided."""
+_AS_GOOD = 0.9
+"""An option that splits this part of what another does for each collective is as good as it."""
 
 Bundle = tuple[Direction, ...]
 """One direction; or one with fewer shares than devices, and another that divides each further."""
@@ -142,9 +144,8 @@ class TensorSearch:
                     sharding = self.work.directions.sharding(weight, split)
                     if sharding is not None and covers(sharding.dims):
                         found[weight] = sharding, option
-                        load = [
-                            a + b for a, b in zip(load, _held(weight, sharding, axis), strict=True)
-                        ]
+                        held = _held(weight, sharding, axis)
+                        load = [a + b for a, b in zip(load, held, strict=True)]
         return found
 
     def lean(self, options: Sequence[Option]) -> list[Option]:
@@ -155,14 +156,32 @@ class TensorSearch:
         most = sum(option.saved for option in _solve(options, [-o.saved for o in options]) or ())
         scale = 2 * sum(abs(option.seconds) for option in options) or 1
         costs = [option.collectives + option.seconds / scale for option in options]
-        return _solve(options, costs, saving=most - _NOT_WORTH_IT * self.total) or []
+        chosen = _solve(options, costs, saving=most - _NOT_WORTH_IT * self.total) or []
+        return _with_equals(chosen, options)
+
+
+def _with_equals(chosen: list[Option], options: Sequence[Option]) -> list[Option]:
+    """The chosen options, and those that split about as much for each collective as one of them.
+
+    Otherwise the weights that may stay whole would be a first or last layer, unlike the others.
+    """
+
+    def rate(option: Option) -> float:
+        # Not `saved`, which marks a lone layer down for uneven shares that the others level out.
+        weights = (w for major, *_ in option.bundles for w in major.weights if is_matrix(w))
+        return sum(map(nbytes, weights)) / option.collectives
+
+    rates = {option: rate(option) for option in options if option.collectives}
+    enough = _AS_GOOD * min((rates[o] for o in chosen if o in rates), default=math.inf)
+    for option in sorted(rates, key=lambda option: -option.saved):
+        if rates[option] >= enough and option not in chosen and not conflicts([*chosen, option]):
+            chosen = [*chosen, option]
+    return [option for option in options if option in chosen]
 
 
 def _nests(major: Direction, minor: Direction, axis: Axis) -> bool:
     inside = minor is not major and minor.nodes.keys() <= major.nodes.keys()
-    free = (
-        minor.reduced.keys() == major.reduced.keys() and not minor.gathered and not minor.exchanged
-    )
+    free = minor.reduced.keys() == major.reduced.keys() and not (minor.gathered or minor.exchanged)
     return inside and free and _size(minor) % (axis.size // _size(major)) == 0
 
 
@@ -224,6 +243,5 @@ def _solve(
     solver.run()
     if solver.getModelStatus() != highspy.HighsModelStatus.kOptimal:
         return None
-    return [
-        o for o, taken in zip(options, solver.getSolution().col_value, strict=True) if taken > 0.5
-    ]
+    solution = zip(options, solver.getSolution().col_value, strict=True)
+    return [option for option, taken in solution if taken > 0.5]
