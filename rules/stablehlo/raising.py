@@ -14,7 +14,7 @@ from shardwright.graph import editing
 from shardwright.graph.builder import Builder
 from shardwright.graph.nodes import NotConstant, opset, schema, stamp_versions
 from shardwright.graph.shapes.inference import DECLARED_DOMAINS, infer_shapes
-from shardwright.graph.values import dims, stored
+from shardwright.graph.values import describe, dims, stored
 from shardwright.rewriting.driver import apply_rules
 from shardwright.rewriting.rule import Replacement, rule
 from shardwright.rules.inlining import inline
@@ -78,8 +78,8 @@ def _raise_nodes(model: ir.Model) -> dict[ir.Node, str]:
             blocked[node] = str(reason)
         except NotConstant as name:
             blocked[node] = f"its {str(name) or 'setting'} is not known before run time"
-        except ValueError as error:
-            blocked[node] = f"its operands do not fit at these sizes: {error}"
+        except ValueError:
+            blocked[node] = f"it cannot take {', '.join(describe(x) for x in node.inputs if x)}"
         return None
 
     apply_rules(model, [rule(*RAISINGS)(raise_op)])

@@ -155,9 +155,9 @@ def gelu(node: ir.Node, h: Hlo, x: ir.Value) -> ir.Value:
     """Elementwise arithmetic."""
     if setting(node, "approximate", "none") == "tanh":
         cubic = h.add(x, h.multiply(h.multiply(h.multiply(x, x), x), 0.044715))
-        step = h.tanh(h.multiply(cubic, math.sqrt(2 / math.pi)))
-    else:
-        step = h.each("chlo.erf", h.multiply(x, math.sqrt(0.5)))
+        # The same as (1 + tanh) / 2, which loses its digits below zero.
+        return h.multiply(x, h.logistic(h.multiply(cubic, math.sqrt(8 / math.pi))))
+    step = h.each("chlo.erf", h.multiply(x, math.sqrt(0.5)))
     return h.multiply(h.multiply(x, 0.5), h.add(step, 1))
 
 

@@ -74,7 +74,7 @@ def recurrent(node: ir.Node, h: Hlo, *operands: ir.Value | None) -> list[ir.Valu
     _, states, activations = _KINDS[node.op_type]
     direction, batch_first = setting(node, "direction", "forward"), setting(node, "layout", 0)
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
-    extras = [name for name in ("sequence_lens", "P") if name in given]
+    extras: list[str] = [name for name in ("sequence_lens", "P") if name in given]
     extras += [name for name in ("clip", "input_forget") if setting(node, name)]
     if setting(node, "activations") not in (None, activations, activations * 2):
         extras.append("activations")

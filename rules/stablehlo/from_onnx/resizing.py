@@ -65,7 +65,7 @@ def _sources(node: ir.Node, size: int, target: int, scale: np.float32) -> Array:
         case "half_pixel_symmetric":
             return centres + float(size / 2 * (1 - target / (scale * size)))
         case "align_corners":
-            return positions * (size - 1) / max(target - 1, 1)
+            return np.asarray(positions * (size - 1) / max(target - 1, 1))
         case "asymmetric":
             return positions / float(scale)
     raise Blocked(f"the coordinate_transformation_mode {mode} is not supported")

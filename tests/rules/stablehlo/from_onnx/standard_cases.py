@@ -5,6 +5,7 @@ python -m tests.rules.stablehlo.from_onnx.standard_cases [WORD...]
 
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import onnx
 
@@ -54,6 +55,8 @@ def judge(case):
         results = list(XlaProgram(model).run(feeds).values())
     except sw.ShardwrightError as error:
         return "failed", str(error)
+    if any(result.dtype.name == "bfloat16" for result in results):
+        case = replace(case, rtol=max(case.rtol, 2**-6))  # as the standard's own runner does
     if _agree(results, expected, case):
         return "right", ""
     try:

@@ -229,7 +229,7 @@ def test_missing_sizes_are_listed_with_the_ops_in_the_way():
 
 def test_sizes_that_do_not_fit_are_refused():
     proto = parse("(float[a] x, float[b] z) => (float[a] y) { y = Add(x, z) }")
-    with pytest.raises(sw.ShardwrightError, match="StableHLO:\n  Add: "):
+    with pytest.raises(sw.ShardwrightError, match=r"Add: it cannot take float32\[2\], float32\[3"):
         raised(proto, a=2, b=3)
 
 
