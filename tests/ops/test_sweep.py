@@ -12,7 +12,7 @@ from shardwright.api.models import load_with_shapes
 from shardwright.graph.values import dims
 from shardwright.sharding.sizes import is_known
 from tests.ops.node_tests import Case, agree, forms, is_independent, session, standard_tests
-from tests.ops.sweep import examine, false_shapes, outcome, table
+from tests.ops.sweep import examine, false_shapes, outcome, split, table
 from tests.support import parse, random_feeds, reference
 
 ROUNDS = int(os.environ.get("SHARDWRIGHT_NODE_TESTS", "1"))
@@ -36,6 +36,20 @@ def test_a_sample_splits_on_every_dimension():
     free = [any(f for _, f in r["dims"]) for r in records if r["dims"] and r["form"] != "given"]
     assert len(free) > 15 and sum(free) >= 0.9 * len(free)
     assert "0 wrong" in table(records)
+
+
+@pytest.mark.parametrize(
+    ("name", "split_input"),
+    [
+        ("test_scan_sum", "x"),  # opset 8, with a batch axis
+        ("test_affine_grid_2d_expanded", "theta"),  # branches of different ranks
+        ("test_groupedmatmul_zero_selections_expanded", "weights"),  # an Expand to nothing
+    ],
+)
+def test_unusual_graphs(name, split_input):
+    (test,) = [test for test in standard_tests() if test.name == name]
+    found = [split(case, split_input, 0, 2) for case in forms(test)]
+    assert found and not any(isinstance(each, str) for each in found), found
 
 
 def with_symbolic_sizes(case, rng):
