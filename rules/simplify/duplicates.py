@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
 
 import onnx_ir as ir
@@ -10,7 +9,8 @@ import onnx_ir as ir
 from shardwright.graph import editing
 from shardwright.graph.builder import Builder
 from shardwright.graph.nodes import bodies, is_random
-from shardwright.graph.values import SMALL, contents, dims, sharding_of, stage_of, stored
+from shardwright.graph.structure import tensor_key
+from shardwright.graph.values import contents, dims, sharding_of, stage_of, stored
 from shardwright.rewriting.driver import Rewriter
 from shardwright.rewriting.matching import COMMUTATIVE
 from shardwright.rewriting.rule import Replacement, rule
@@ -20,14 +20,6 @@ _PURE_DOMAINS = frozenset({"", "ai.onnx.ml", "stablehlo", "chlo"})
 _STABLEHLO_EFFECTS = frozenset(
     {"rng", "custom_call", "infeed", "outfeed", "send", "recv", "optimization_barrier"}
 )
-
-
-def tensor_key(tensor: ir.TensorProtocol) -> Hashable:
-    """Equal for small tensors with the same bits. A large one, which stays unread, is itself."""
-    dtype, shape = tensor.dtype, tensor.shape.numpy()
-    if dtype == ir.DataType.STRING or math.prod(shape) * dtype.bitwidth > SMALL * 8:
-        return id(tensor)
-    return dtype, shape, tensor.tobytes()
 
 
 def attributes_key(node: ir.Node) -> Hashable:
