@@ -82,6 +82,12 @@ class RandomGraph:
                 "MatMul", [x, self.operand([*batch, shape[-1], width])], [*shape[:-1], width]
             )
 
+    def step_two_products(self, x, shape):
+        """Both may be partial sums, on one stage or on two."""
+        if shape and isinstance(width := shape[-1], int):
+            pair = [self.add("MatMul", [x, self.operand([width, width])], shape) for _ in range(2)]
+            return self.add(self.random.choice(["Add", "Sub", "Sum"]), pair, shape)
+
     def step_gemm(self, x, shape):
         if len(shape) == 2:
             width = self.random.choice(STATIC)

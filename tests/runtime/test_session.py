@@ -18,7 +18,9 @@ import shardwright as sw
 from models import tiny
 from shardwright.formats.plans import Plan
 from shardwright.manifest import read_manifest
-from shardwright.sharding.mesh import Mesh
+from shardwright.runtime.shares import join_shares
+from shardwright.sharding.layout import even
+from shardwright.sharding.mesh import Axis, Mesh
 from tests.support import assert_close, parse, reference
 
 MODEL = tiny.transformer()
@@ -118,6 +120,12 @@ def test_symbolic_shares_that_miss_a_row_on_some_call_are_refused(tmp_path):
         assert session.run(None, {"x": [1, 2]})[0].tolist() == [-1, -2]
         with pytest.raises(sw.ShardwrightError, match=r"n=3.*on no device"):
             session.run(None, {"x": [1, 2, 3]})
+
+
+def test_a_share_of_an_unforeseen_shape_is_refused_and_not_broadcast():
+    dims = (even(4, Axis("tp", 2)),)
+    with pytest.raises(sw.ShardwrightError, match=r"device 1 .* \[1\].* \[2\]"):
+        join_shares({0: np.zeros(2), 1: np.zeros(1)}, dims, Mesh.of("tp=2"))
 
 
 STEADY = """

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwright.errors import ShardwrightError
 from shardwright.sharding.layout import Layout
 from shardwright.sharding.mesh import Mesh
 from shardwright.sharding.sizes import evaluate
@@ -81,5 +82,11 @@ def join_shares(shares: Mapping[int, Array], dims: Dims, mesh: Mesh) -> Array:
     joined = np.empty(whole_shape(dims, first.shape), first.dtype)
     for device, share in reversed(list(shares.items())):
         if piece := common(joined.shape, mesh, dims, device, whole(dims), device):
+            if share.shape != piece.shape:
+                raise ShardwrightError(
+                    f"device {device} made a share of shape {list(share.shape)}, where the inputs' "
+                    f"shapes imply {list(piece.shape)}. A size of 0 does that if it reaches the "
+                    "target of a Reshape, which reads it as 'keep this size'. Avoid empty inputs."
+                )
             joined[piece.target] = share
     return joined
