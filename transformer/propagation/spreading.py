@@ -78,10 +78,16 @@ class _Propagation:
         for value, sharding in self.given.items():
             if any(sharding.dims):
                 self._wake(value)
-        while self.pending:
+        # A node whose tensors disagree waits for the rest: its neighbours may settle the matter.
+        contested: list[int] = []
+        while self.pending or contested:
+            if not self.pending:
+                self._visit(self.nodes[heapq.heappop(contested)], may_wait=False)
+                continue
             index = heapq.heappop(self.pending)
             self.queued.remove(index)
-            self._visit(self.nodes[index])
+            if not self._visit(self.nodes[index], may_wait=True):
+                heapq.heappush(contested, index)
 
     def _wake(self, value: ir.Value, but: ir.Node | None = None) -> None:
         for index in self.touching[value]:
@@ -89,10 +95,11 @@ class _Propagation:
                 self.queued.add(index)
                 heapq.heappush(self.pending, index)
 
-    def _visit(self, node: ir.Node) -> None:
+    def _visit(self, node: ir.Node, *, may_wait: bool) -> bool:
+        """Spread across a node, and say whether that was done."""
         rule = self.rules[node]
         if not rule.sizes:
-            return
+            return True
         values = (*node.inputs, *node.outputs)
         shardings = tuple(
             [
@@ -103,7 +110,10 @@ class _Propagation:
         order = [index for index, sharding in enumerate(shardings) if any(sharding.dims)]
         if len(order) > 1:
             order.sort(key=lambda index: self._priority(values[index], index >= len(node.inputs)))
-        for index, offer in enumerate(_offers(rule, shardings, tuple(order))):
+        offers = _offers(rule, shardings, tuple(order))
+        if may_wait and len(order) > 1 and offers != _offers(rule, shardings, tuple(order[::-1])):
+            return False
+        for index, offer in enumerate(offers):
             value, before = values[index], shardings[index]
             if value is None or offer == before or self.state.get(value, before) != before:
                 continue
@@ -115,6 +125,7 @@ class _Propagation:
                 self.state[value] = offer
                 value.meta.setdefault(REASON, node.name)
                 self._wake(value, but=node)
+        return True
 
     def _priority(self, value: ir.Value | None, is_result: bool) -> tuple[bool, bool, int]:
         assert value is not None
