@@ -15,19 +15,18 @@ import numpy as np
 import shardwright as sw
 from models.jax_sharded import parsed
 from shardwright import manifest as mf
-from shardwright.sharding.mesh import Mesh
+from shardwright.sharding.mesh import Mesh, places
 from shardwright.summary import PartitionSummary
 
 _COLLECTIVE = re.compile(
     r" = (\(.*?\)|\S+) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)"
     r"(?:-start)?\("
 )
-_ALWAYS_COMPARED = ("argument", "result", "dot_general", "convolution", "while")
 
 
 @dataclass
 class Comparison:
-    """Collectives are listed by kind, with the bytes that one device holds of their value."""
+    """Collectives are listed by kind, with the most bytes that a device holds of their value."""
 
     compared: int
     differences: dict[str, tuple[str, str]]
@@ -50,7 +49,7 @@ def _closed(attribute: object) -> str:
 
 
 def shardings(path: Path) -> dict[str, str | None]:
-    """What a file says of each argument, result and op. Read with MLIR alone."""
+    """What a file says of each argument, result and op on tensors. Read with MLIR alone."""
     from jaxlib.mlir import ir
 
     module, found = parsed(path.read_text()), {}
@@ -60,7 +59,9 @@ def shardings(path: Path) -> dict[str, str | None]:
             found[f"{kind} {index}"] = _closed(given) if "sdy.sharding" in given else None
 
     def visit(operation: ir.Operation) -> ir.WalkResult:
-        if operation.name.startswith("stablehlo.") and isinstance(operation.location, ir.NameLoc):
+        is_op = operation.name.startswith("stablehlo.")
+        has_rank = is_op and any(getattr(result.type, "rank", 0) for result in operation.results)
+        if has_rank and isinstance(operation.location, ir.NameLoc):
             given = operation.attributes.get("sdy.sharding")
             key = f"{operation.name.removeprefix('stablehlo.')} {operation.location.name_str}"
             found[key] = None if given is None else _closed(given)
@@ -86,19 +87,19 @@ def our_collectives(folder: Path, summary: PartitionSummary) -> list[tuple[str, 
     for step, whole in zip(manifest.collectives, summary.collectives, strict=True):
         shares = []
         for tensor in (manifest.values[step.operand], manifest.values[step.result]):
-            held = tensor.sharding(mesh).local_shape(tensor.sizes(), mesh.place(0))
-            shares.append(whole.bytes * math.prod(held) // math.prod(tensor.sizes()))
+            sharding, sizes = tensor.sharding(mesh), tensor.sizes()
+            held = max(math.prod(sharding.local_shape(sizes, at)) for at in places(mesh.axes))
+            shares.append(whole.bytes * held // math.prod(sizes))
         found.append((step.kind, max(shares)))
     return found
 
 
 def compare(name: str, folder: Path) -> Comparison:
-    """An op that we leave open is compared only if it is a product or a loop."""
+    """Every argument, result and op is compared. One without a sharding counts as whole."""
     source, annotated, parts = (folder / f"{name}.{end}" for end in ("mlir", "ours.mlir", "parts"))
     sw.save(sw.annotate(source), annotated)
     ours, theirs = shardings(annotated), shardings(folder / f"{name}.shardy.mlir")
-    keys = [k for k in theirs if ours.get(k) is not None or k.split()[0] in _ALWAYS_COMPARED]
-    pairs = {key: (ours.get(key) or "", theirs[key] or "") for key in keys}
+    pairs = {key: (ours.get(key) or "", theirs[key] or "") for key in theirs}
     partition = sw.partition(source)
     partition.save(parts)
     inputs, expected = (
@@ -119,6 +120,7 @@ def compare(name: str, folder: Path) -> Comparison:
 
 def report(folder: Path) -> None:
     print("| Program | Shardings that agree | Our collectives | Bytes | XLA's | Bytes |")
+    print("| --- " * 6 + "|")
     for path in sorted(folder.glob("*.hlo")):
         found = compare(path.stem, folder)
         agreed = f"{found.compared - len(found.differences)} of {found.compared}"

@@ -32,7 +32,8 @@ _FIELDS["dynamic_gather"] = _FIELDS["gather"]
 _BINDING_NAMES = {"scatter_dims_to_operand_dims": "scattered_dims_to_operand_dims"}
 
 
-def _described(node: ir.Node) -> IndexDims:
+def index_dims(node: ir.Node) -> IndexDims:
+    """The description of a gather or a scatter."""
     key, *fields = _FIELDS[node.op_type]
     numbers = setting(node, key)
     offsets, collapsed, addressed, vector, *batching = (
@@ -104,7 +105,7 @@ def _component(op: Builder, indices: ir.Value, along: int, index: int) -> ir.Val
 @rule(*_FIELDS, domain=STABLEHLO)
 def remove_iotas(node: ir.Node, op: Builder) -> Replacement:
     """Components that count along one dimension of the indices become batching dimensions."""
-    described, (operand, indices) = _described(node), _operands(node)
+    described, (operand, indices) = index_dims(node), _operands(node)
     count, vector = len(described.start_index_map), described.index_vector_dim
     # An index keeps at least one component.
     ranges = dict(list(range_components(described, operand, indices).items())[: count - 1])
@@ -120,7 +121,7 @@ def remove_iotas(node: ir.Node, op: Builder) -> Replacement:
 @rule(*_FIELDS, domain=STABLEHLO)
 def spell_out_iotas(node: ir.Node, op: Builder) -> Replacement:
     """Each batching dimension becomes an iota in front of the other components."""
-    described, (_, indices) = _described(node), _operands(node)
+    described, (_, indices) = index_dims(node), _operands(node)
     if not described.batching:
         return None
     if (sizes := dims(indices)) is None or indices.dtype is None:

@@ -12,7 +12,7 @@ from shardwright.graph import editing
 from shardwright.graph.builder import Builder
 from shardwright.graph.nodes import all_graphs, all_values, stamp_versions
 from shardwright.graph.shapes.inference import infer_node, infer_shapes
-from shardwright.graph.values import SMALL, Dim, ranked, stored
+from shardwright.graph.values import SHARDING, SMALL, Dim, mesh_of, ranked, sharding_of, stored
 from shardwright.rewriting.driver import apply_rules
 from shardwright.rewriting.rule import ANY_OP, Rule
 from shardwright.rules.inlining import inline
@@ -39,6 +39,7 @@ from shardwright.rules.stablehlo.to_onnx import (  # noqa: F401  # they register
 from shardwright.rules.stablehlo.to_onnx.emitter import Emitter, operands
 from shardwright.rules.stablehlo.to_onnx.registry import lower_node, unsupported_type
 from shardwright.sharding import sizes as sz
+from shardwright.sharding.hints import IMPLIED
 
 _TYPE_OPSETS: dict[ir.DataType | None, int] = {
     ir.DataType.FLOAT4E2M1: 23,
@@ -51,6 +52,7 @@ _TYPE_OPSETS: dict[ir.DataType | None, int] = {
 def lower(model: ir.Model) -> None:
     """Replace every op of a StableHLO model by standard ONNX ops, in place."""
     graph = model.graph
+    _drop_implied_shardings(model)
     calls.open_calls(model)
     check_structure(model, "the program")
     inline(model)
@@ -70,6 +72,14 @@ def lower(model: ir.Model) -> None:
     apply_rules(model, [*fusions.RULES, *images.RULES])
     apply_rules(model, nans.RULES)
     _finish(model)
+
+
+def _drop_implied_shardings(model: ir.Model) -> None:
+    """They say nothing new, and would keep the ops around them from being fused."""
+    for graph in all_graphs(model) if mesh_of(model) else ():
+        for value in all_values(graph):
+            if value.meta.pop(IMPLIED, None) == sharding_of(value):
+                value.meta.pop(SHARDING, None)
 
 
 def _free_input_sizes(graph: ir.Graph) -> None:

@@ -3,15 +3,16 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 import shardwright as sw
 from shardwright.graph.nodes import all_graphs, all_values
 from shardwright.graph.values import mesh_of, sharding_of
 from shardwright.sharding.spec import format_spec
-from tests.support import assert_close, shardwright
+from tests.support import assert_close, parse, shardwright
 
-pytest.importorskip("jax")
+jax = pytest.importorskip("jax")
 
 T = "tensor<8x8xf32>"
 MESH = 'sdy.mesh @mesh = <["x"=2, "y"=4]>'
@@ -209,3 +210,48 @@ def test_a_mesh_past_the_limit_is_refused_only_for_splitting(file, tmp_path):
 def test_a_wrong_axis_is_one_error(file, tmp_path):
     done = shardwright("partition", file(added(on('{"q"}, {}'))), "-o", tmp_path / "parts")
     assert done.code == 2 and "in.mlir" in done.err and '"q"' in done.err
+
+
+def test_each_call_is_annotated_as_it_lies(file, tmp_path):
+    text = f"""{MESH}
+    func.func @main(%a: {T} {on('{"x"}, {}')}, %b: {T} {on('{}, {"y"}')}) -> ({T}, {T}, {T}) {{
+      %0 = func.call @outer(%a) : ({T}) -> {T}
+      %1 = func.call @outer(%b) : ({T}) -> {T}
+      %2 = func.call @outer(%0) : ({T}) -> {T}
+      return %0, %1, %2 : {T}, {T}, {T}
+    }}
+    func.func private @outer(%v: {T}) -> {T} {{
+      %0 = func.call @inner(%v) : ({T}) -> {T}
+      return %0 : {T}
+    }}
+    func.func private @inner(%v: {T}) -> {T} {{
+      %0 = stablehlo.sine %v : {T}
+      %1 = stablehlo.tanh %0 : {T}
+      return %1 : {T}
+    }}"""
+    closed = sw.rewrite(sw.annotate(file(text)), ["close-shardings"])
+    assert text_of(closed, tmp_path).count("func.func private") == 4
+    assert sw.validate(file(text), tmp_path / "out.mlir").passed
+    assert not sw.partition(tmp_path / "out.mlir").collectives
+
+
+SOFTMAX = "(float[n,8] x) => (float[n,8] y) { h = MatMul(x, w) y = Softmax(h) }"
+
+
+def test_an_onnx_model_is_annotated_in_shardys_words(tmp_path):
+    onnx.save(parse(SOFTMAX, w=(8, 8)), tmp_path / "in.onnx")
+    options = "--mesh", "dp=2", "--shard", "x=dp,_", "--dim", "n=4"
+    done = shardwright("annotate", tmp_path / "in.onnx", "-o", tmp_path / "out.mlir", *options)
+    assert done.code == 0, done.err
+    assert re.search(r'exponential .*\[\{"dp", \?\}, \{\?\}\]', (tmp_path / "out.mlir").read_text())
+    assert not sw.partition(sw.rewrite(tmp_path / "out.mlir", ["close-shardings"])).collectives
+
+
+def test_what_is_implied_does_not_stand_in_the_way_of_fusion(tmp_path):
+    exported = jax.export.export(jax.jit(lambda x: jax.nn.softmax(x * 2)))(
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), "float32")
+    )
+    annotated = sw.annotate(exported, mesh={"dp": 2}, shard={"x": "dp, _"})
+    assert re.search(r'exponential .*\[\{"dp", \?\}, \{\?\}\]', text_of(annotated, tmp_path))
+    sw.save(tmp_path / "out.mlir", tmp_path / "out.onnx")
+    assert "Softmax" in [node.op_type for node in sw.load(tmp_path / "out.onnx").graph]

@@ -16,6 +16,7 @@ from shardwright.formats import onnx_reader, onnx_writer
 from shardwright.formats.stablehlo import sniffing
 from shardwright.formats.stablehlo.dialects import is_stablehlo
 from shardwright.graph.shapes.inference import infer_shapes
+from shardwright.graph.values import mesh_of
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -91,9 +92,12 @@ def _lower(model: ir.Model) -> None:
 def raise_for(path: Path, model: ir.Model, dims: DimSizes | None) -> None:
     """Make an ONNX model StableHLO, in place and at the sizes `dims`, if the suffix says so."""
     if path.suffix.lower() in (".mlir", ".mlirbc") and not is_stablehlo(model):
+        from shardwright.rules.stablehlo.completing import complete_shardings
         from shardwright.rules.stablehlo.raising import raise_to_stablehlo
 
         raise_to_stablehlo(model, {**model.graph.meta.get(STABLEHLO_DIMS, {}), **(dims or {})})
+        if mesh_of(model) is not None:
+            complete_shardings(model)
 
 
 def save(

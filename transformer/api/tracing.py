@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
+from collections.abc import Hashable
 from pathlib import Path
 
 import onnx_ir as ir
 
 from shardwright.api.models import ModelLike, load
 from shardwright.formats.annotations.fitting import fit_to_mesh
+from shardwright.formats.soundness import check_structure
 from shardwright.formats.stablehlo import sniffing
-from shardwright.formats.stablehlo.dialects import SDY, is_stablehlo
-from shardwright.graph.nodes import all_graphs, all_values, bodies
+from shardwright.formats.stablehlo.dialects import is_stablehlo
+from shardwright.graph.names import Names
+from shardwright.graph.nodes import all_graphs, all_values
+from shardwright.graph.origins import nested_nodes, nested_values
 from shardwright.graph.values import MESH, SHARDING, dims, sharding_of, stage_of
-from shardwright.sharding.hints import SOURCE
+from shardwright.rewriting.scopes import callers_first
+from shardwright.sharding.hints import IMPLIED, SOURCE
 from shardwright.sharding.tensor import Sharding
+
+_ORIGINAL = "shardwright.original"
+"""In the `meta` of a function's graph: the name of the function that it is a copy of."""
 
 
 def _values(model: ir.Model) -> list[ir.Value]:
@@ -31,54 +39,72 @@ def traced_program(source: ModelLike) -> ir.Model | None:
     if not is_program and not sniffing.is_exported(source):
         return None
     program = load(source)
+    _copy_for_each_call(program)
     for number, value in enumerate(_values(program)):
         value.meta[SOURCE] = number
     return program
 
 
 def carried_back(lowered: ir.Model, program: ir.Model) -> ir.Model:
-    """The program with the shardings of its lowering; or that itself, if it has pipeline stages.
+    """The program with the shardings of its lowering; or that itself, if it has pipeline stages."""
+    from shardwright.rules.stablehlo.completing import complete_shardings
 
-    A value that lowering did away with stays as it was. So does one that stands for several which
-    lie differently, as in a function with two calls.
-    """
     if any(stage_of(node) is not None for node in lowered.graph):
         return lowered
     fit_to_mesh(program, lowered.graph.meta[MESH])
-    values = _values(program)
-    found: defaultdict[ir.Value, set[Sharding | None]] = defaultdict(set)
+    values, whole = _values(program), set()
+    found: defaultdict[int, set[Sharding | None]] = defaultdict(set)
     for value in _values(lowered):
         if (number := value.meta.get(SOURCE)) is not None:
-            found[values[number]].add(sharding_of(value))
-    _share_with_bodies(program, found)
+            found[number].add(sharding_of(value))
     for value in values:
-        del value.meta[SOURCE]
-        sharding, *others = found.get(value) or [None]
-        if sharding is not None and not others and len(sharding.dims) == len(dims(value) or ()):
-            value.meta[SHARDING] = sharding
+        if value.meta.pop(IMPLIED, None) == sharding_of(value):
+            value.meta.pop(SHARDING, None)
+        # A composite's body, or a loop's condition, may have been lowered more than once.
+        if len(shardings := found[value.meta.pop(SOURCE)]) == 1:
+            if (sharding := shardings.pop()) is None:
+                whole.add(value)
+            elif len(sharding.dims) == len(dims(value) or ()):
+                value.meta[SHARDING] = sharding
+    complete_shardings(program, whole)
+    _merge_copies(program)
     return program
 
 
-def _share_with_bodies(program: ir.Model, found: dict[ir.Value, set[Sharding | None]]) -> None:
-    """Once inlined, a body's results go by the numbers of its call's, and its inputs are gone."""
-    edges: defaultdict[ir.Value, list[ir.Value | None]] = defaultdict(list)
+def _copy_for_each_call(program: ir.Model) -> None:
+    """Two calls of a function may lie differently, so each gets a function of its own."""
+    check_structure(program, "the program")
+    functions = program.functions
+    names = Names([program.graph.name, *(function.name for function in functions.values())])
+    called, pending = set(), [program.graph]
+    for graph in pending:
+        for node in nested_nodes(graph):
+            if (function := functions.get(node.op_identifier())) is None:
+                continue
+            original = function.graph.meta.setdefault(_ORIGINAL, function.name)
+            if function.identifier() in called:
+                function = function.clone()
+                function.name = node.op_type = names.fresh(original)
+                functions[function.identifier()] = function
+            called.add(function.identifier())
+            pending.append(function.graph)
+
+
+def _merge_copies(program: ir.Model) -> None:
+    """Of the copies of a function that were annotated alike, one stays."""
+    first: dict[Hashable, ir.Function] = {}
+    kept: dict[ir.OperatorIdentifier, ir.Function] = {}
+    for function in reversed(callers_first(program)):
+        nodes = list(nested_nodes(function))
+        callees = tuple([kept.get(node.op_identifier()) for node in nodes])
+        shardings = tuple(map(sharding_of, (*function.inputs, *nested_values(function))))
+        original = function.graph.meta.pop(_ORIGINAL, function.name)
+        kept[function.identifier()] = first.setdefault((original, callees, shardings), function)
+    # The earliest copy gives its name: that of the original is known to composites too.
+    names = {kept[key]: key for key in reversed(program.functions)}
     for node in (node for graph in all_graphs(program) for node in graph):
-        if function := program.functions.get(node.op_identifier()):
-            body = function.graph
-        elif (node.domain, node.op_type) == (SDY, "named_computation"):
-            (body,) = bodies(node)
-        else:
-            continue
-        inner, outer = (*body.inputs, *body.outputs), (*node.inputs, *node.outputs)
-        for formal, actual in zip(inner, outer, strict=True):
-            edges[formal].append(actual)
-
-    def resolved(value: ir.Value | None) -> set[Sharding | None]:
-        if value is None:
-            return {None}
-        if value in edges and sharding_of(value) is None:
-            found[value] = set().union(found.get(value, ()), *map(resolved, edges.pop(value)))
-        return found.get(value) or {sharding_of(value)}
-
-    for value in list(edges):
-        resolved(value)
+        if (called := kept.get(node.op_identifier())) is not None:
+            node.op_type = names[called][1]
+    for key in list(program.functions):
+        if names[kept[key]] != key:
+            del program.functions[key]

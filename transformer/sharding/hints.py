@@ -13,6 +13,9 @@ HINTS = "shardwright.hints"
 SOURCE = "shardwright.source"
 """In a value's `meta`: the number of the value that it stands for in a program before lowering."""
 
+IMPLIED = "shardwright.implied"
+"""In a value's `meta`: a sharding that merely follows from the neighbours'. Lowering drops it."""
+
 
 class Hints(Struct, frozen=True):
     """They hold only as long as the value's sharding is still `sharding`."""

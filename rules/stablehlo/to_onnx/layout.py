@@ -32,7 +32,7 @@ def constant(node: ir.Node, op: Emitter) -> ir.Value:
     """A Constant, or an initializer if it is large; Expand for one repeated element"""
     if (attribute := node.attributes["value"]).type != ir.AttributeType.TENSOR:
         refuse(node, "is not dense. Write its elements out.")
-    tensor = attribute.as_tensor()
+    tensor = attribute.value
     if isinstance(tensor, ir.Tensor) and is_splat(array := tensor.numpy()):
         return arrays.expand(op, op.constant(array.flat[0], dtype=tensor.dtype), array.shape)
     return op.constant(tensor)

@@ -19,6 +19,9 @@ ATTRIBUTE = "sdy.sharding"
 EXACT = "shardwright.sharding"
 """Stands beside `ATTRIBUTE` with our own spec, where Shardy has no words for a layout."""
 
+IMPLIED_WORD = "implied"
+"""In place of a spec there: the sharding is `hints.IMPLIED`, as long as it is still open."""
+
 CONSTRAINTS = ("sharding_constraint", "reshard")
 _PREFIX = "#sdy.sharding"
 
@@ -74,6 +77,11 @@ class Notation(Struct, frozen=True):
             if axes:
                 parts.append(f"{word}={_braced(axes)}")
         return f"{_PREFIX}<{', '.join(parts)}>"
+
+
+def exact_key(key: str) -> str:
+    """The name of our attribute that goes with one of Shardy's."""
+    return "shardwright.in_shardings" if key == "in_shardings" else EXACT
 
 
 def _braced(items: Iterable[object]) -> str:

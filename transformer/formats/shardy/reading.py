@@ -19,7 +19,7 @@ from shardwright.graph.names import Names
 from shardwright.graph.nodes import all_graphs, bodies
 from shardwright.graph.values import MESH, SHARDING, Dims, dims, sharding_of
 from shardwright.sharding import sizes as sz
-from shardwright.sharding.hints import HINTS, Hints
+from shardwright.sharding.hints import HINTS, IMPLIED, Hints
 from shardwright.sharding.spec import parse_spec
 from shardwright.sharding.tensor import Sharding
 
@@ -66,6 +66,10 @@ def read_shardings(model: ir.Model, where: str) -> ir.Model:
     for site, hints in zip(sites, read, strict=True):
         value = site.value if site.result is None else _returned(site.value, site.result, names)
         value.meta.update({SHARDING: hints.sharding, HINTS: hints})
+        if site.exact == notation.IMPLIED_WORD and len(hints.sharding.open) == len(
+            hints.priorities
+        ):
+            value.meta[IMPLIED] = hints.sharding
     _apply_unused_constraints(model)
     return model
 
@@ -98,7 +102,7 @@ def _sites(model: ir.Model) -> Iterator[_Site]:
         for node in graph:
             for key, values in places(node):
                 if (found := node.attributes.get(key)) is not None:
-                    own = node.attributes.get(EXACT) if key != "in_shardings" else None
+                    own = node.attributes.get(notation.exact_key(key))
                     specs = _specs(own and own.value, len(values))
                     texts = notation.split_per_value(str(found.value))
                     yield from map(_Site, values, texts, specs)
@@ -163,9 +167,9 @@ def strip_attributes(model: ir.Model) -> None:
         graph.meta[dialects.RESULT_ATTRIBUTES] = list(map(without, results))
     for graph in all_graphs(model):
         for node in graph:
-            for key in (EXACT, *(key for key, _ in places(node) if key != "sharding")):
-                if key in node.attributes:
-                    del node.attributes[key]
+            for key, _ in places(node):
+                for name in node.attributes.keys() & {key, notation.exact_key(key)} - {"sharding"}:
+                    del node.attributes[name]
 
 
 def _returned(value: ir.Value, index: int, names: Names) -> ir.Value:

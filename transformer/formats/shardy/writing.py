@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError
 from shardwright.formats.shardy import notation
-from shardwright.formats.shardy.notation import ATTRIBUTE, EXACT, Grid
+from shardwright.formats.shardy.notation import ATTRIBUTE, Grid
 from shardwright.formats.shardy.reading import functions, is_constraint, places, strip_attributes
 from shardwright.formats.shardy.translating import MAIN_GRID, Translator
 from shardwright.formats.stablehlo import dialects
@@ -16,7 +16,7 @@ from shardwright.graph import editing
 from shardwright.graph.names import Names
 from shardwright.graph.nodes import all_graphs, producer
 from shardwright.graph.values import dims, mesh_of, sharding_of, stage_of, stored
-from shardwright.sharding.hints import HINTS, Hints
+from shardwright.sharding.hints import HINTS, IMPLIED, Hints
 from shardwright.sharding.mesh import Mesh
 from shardwright.sharding.spec import format_spec
 from shardwright.sharding.tensor import Sharding
@@ -118,6 +118,8 @@ class _Writer:
         hints: Hints | None = value.meta.get(HINTS)
         rest = (hints.priorities, hints.replicated) if hints else ()
         said, is_exact = self.translator.notation(self.symbol, sharding, *rest)
+        if value.meta.get(IMPLIED) == sharding:
+            return str(said), notation.IMPLIED_WORD
         if (kept := self._unchanged(value)) is not None:
             read = notation.parse_sharding(kept.text)
             is_ours = not is_exact and read is not None and read.dims == said.dims
@@ -127,8 +129,8 @@ class _Writer:
     def _attributes(self, key: str, values: Sequence[ir.Value], *, listed: bool) -> dict[str, str]:
         texts, specs = zip(*map(self._words, values), strict=True)
         found = {key: notation.join_per_value(texts) if listed else texts[0]}
-        if any(specs) and key != "in_shardings":
-            found[EXACT] = f"[{', '.join(map(notation.quoted, specs))}]"
+        if any(specs):
+            found[notation.exact_key(key)] = f"[{', '.join(map(notation.quoted, specs))}]"
         return found
 
     def interface(self, graph: ir.Graph) -> list[ir.Value]:

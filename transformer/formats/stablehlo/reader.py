@@ -190,7 +190,8 @@ class _Reader:
         block = region.blocks[0]
         inputs = [self._define(argument, "argument") for argument in block.arguments]
         *operations, terminator = block.operations
-        nodes = [self._node(operation.operation) for operation in operations]
+        is_nested = terminator.operation.name != "func.return"
+        nodes = [self._node(operation.operation, is_nested) for operation in operations]
         unreturned = {value for node in nodes for value in node.outputs}
         outputs = []
         for operand in terminator.operands:
@@ -209,7 +210,7 @@ class _Reader:
         tensors.set_type(value, result.type)
         return value
 
-    def _node(self, operation: Any) -> ir.Node:
+    def _node(self, operation: Any, is_nested: bool) -> ir.Node:
         domain, op_type = operation.name.split(".", 1)
         keys = list(operation.attributes)
         if operation.name == "func.call":
@@ -220,6 +221,8 @@ class _Reader:
         if regions := [self._region(region, operation.name) for region in operation.regions]:
             attributes.append(ir.AttrGraphs(dialects.REGIONS, regions))
         hint = _location_name(operation.location) or op_type
+        if is_nested and operation.location == operation.parent.location:
+            hint = f"{hint}/{op_type}"  # The name is that of the op around it, as in a `reduce`.
         inputs = [self.values[operand] for operand in operation.operands]
         outputs = [self._define(result, hint) for result in operation.results]
         name = self.names.fresh(f"node_{hint}")
