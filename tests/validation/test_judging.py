@@ -259,6 +259,17 @@ def test_stablehlo_is_run_by_xla():
     assert not sw.validate(wrong, exported).passed
 
 
+def test_static_stablehlo_is_compared_at_its_own_sizes_and_precision():
+    jax = pytest.importorskip("jax")
+    model = parse("(float[n,8] arg0) => (float[n,8] y) { y = Tanh(arg0) }")
+    halved = jax.jit(lambda arg0: jax.numpy.tanh(arg0.astype(np.float16)).astype(np.float32))
+    exported = sw.load(jax.export.export(halved)(jax.ShapeDtypeStruct((4, 8), np.float32)))
+    exported.graph.inputs[0].name = "arg0"
+    report = sw.validate(model, exported)
+    assert report.passed, report
+    assert "only n=4" in report.notes[0]
+
+
 def test_assert_equivalent():
     model = parse("(float[n] x) => (float[n] y) { h = Relu(x) y = Neg(h) }")
     sw.testing.assert_equivalent(model, model)

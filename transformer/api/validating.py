@@ -66,6 +66,8 @@ def validate(
             return Report(checks=[Check(health.DATA, False, str(problem).rstrip("."))])
         second = first if candidate is None else opened(candidate, seed, stack, first)
         check_dims(dims, first.signature.symbols)
+        if second.subject.is_xla and not first.subject.is_xla and inputs is None:
+            dims = _with_frozen_sizes(first, second, dims or {}, report)
         report.checks += policies.check_limits(
             second.model,
             second.subject,
@@ -99,6 +101,21 @@ def validate(
             options = {"--rtol": rtol, "--atol": atol, "--seed": seed or None}
             report.reproducer = _reproduce(judge, Path(reproducer), whole, options)
     return report
+
+
+def _with_frozen_sizes(source: Opened, raised: Opened, dims: DimSizes, report: Report) -> DimSizes:
+    """`dims`, and for the other symbols the sizes at which a model was written as StableHLO."""
+    shapes = {value.name: value.shape or () for value in raised.model.graph.inputs}
+    frozen = {
+        label: size
+        for port in source.signature.inputs
+        for label, size in zip(port.shape or (), shapes.get(port.name, ()), strict=False)
+        if isinstance(label, str) and isinstance(size, int) and label not in dims
+    }
+    if frozen:
+        sizes = ", ".join(f"{name}={size}" for name, size in frozen.items())
+        report.notes.append(f"The candidate takes only {sizes}, and was compared there.")
+    return {**frozen, **dims}
 
 
 def _check_options(

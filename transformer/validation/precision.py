@@ -28,6 +28,8 @@ def _epsilon(dtype: ir.DataType | None) -> float:
 
 
 def _cast_to(node: ir.Node) -> ir.DataType | None:
+    if (node.domain, node.op_type) == ("stablehlo", "convert"):
+        return node.outputs[0].dtype
     to = node.attributes.get("to") if node.op_type == "Cast" else None
     return ir.DataType(to.value) if to and to.value in list(ir.DataType) else None
 
@@ -70,7 +72,7 @@ class Precision:
 
     def __init__(self, model: ir.Model) -> None:
         graph, live = model.graph, varying(model.graph)
-        on_data = [n for node in graph if node.outputs[0] in live for n in _nested(node)]
+        on_data = [n for node in graph if live.intersection(node.outputs) for n in _nested(node)]
         self.quantizes_activations = any(map(quantizes, on_data))
         self.is_quantized = self.quantizes_activations or any(
             node.op_type in _PACKED for node in graph.all_nodes()
@@ -87,7 +89,7 @@ class Precision:
                 self.storage = max(
                     [self.storage, *(_epsilon(w.dtype) for w in weights if w is not None)]
                 )
-                if node.outputs[0] in live and not quantizes(inner):
+                if live.intersection(node.outputs) and not quantizes(inner):
                     epsilon = max(epsilon, _epsilon(_cast_to(inner)))
             if node.op_type not in _SIZES_ONLY:
                 epsilon = max([epsilon, *(self.arithmetic.get(name_of(v), 0) for v in reads(node))])

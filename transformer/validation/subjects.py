@@ -95,6 +95,7 @@ class ForeignSubject(Subject):
         self.label, self.inputs = label, _ports(model)
         self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs)))
         self._function, self.is_xla = function, is_xla
+        self.precision = Precision(model) if is_xla else None
 
     def run(self, feeds: Values, level: Level = Level.PLAIN) -> Values:
         try:
