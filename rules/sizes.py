@@ -11,7 +11,7 @@ import onnx_ir as ir
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.formats.annotations.fitting import substitute_sizes
 from shardwright.graph.shapes.inference import infer_shapes
-from shardwright.graph.values import DECLARED, dims
+from shardwright.graph.values import dims, written_shape
 from shardwright.rewriting.driver import apply_rules
 from shardwright.rules.simplify import SHAPE_RULES
 from shardwright.sharding import sizes as sz
@@ -27,7 +27,9 @@ def change_dims(model: ir.Model, fixed: Mapping[str, int], renamed: Mapping[str,
     """
     graph = model.graph
     on_inputs = [name for value in graph.inputs for name in _symbols(value) if name]
-    on_outputs = [d for value in graph.outputs for d in _labels(value) or () if isinstance(d, str)]
+    on_outputs = [
+        d for value in graph.outputs for d in written_shape(value) or () if isinstance(d, str)
+    ]
     _check(fixed, renamed, on_inputs, on_outputs)
     changes: dict[str, int | str] = {**{name: int(n) for name, n in fixed.items()}, **renamed}
 
@@ -40,11 +42,11 @@ def change_dims(model: ir.Model, fixed: Mapping[str, int], renamed: Mapping[str,
         return label if text == label else _evaluated(text)
 
     for value in graph.inputs:
-        if (labels := _labels(value)) is not None and value.shape is not None:
+        if (labels := written_shape(value)) is not None and value.shape is not None:
             pairs = zip(_symbols(value), labels, strict=True)
             value.shape = ir.Shape([changed(s if s in changes else label) for s, label in pairs])
     for value in graph.outputs:
-        if (labels := _labels(value)) is not None and not value.is_graph_input():
+        if (labels := written_shape(value)) is not None and not value.is_graph_input():
             value.shape = ir.Shape([changed(label) for label in labels])
     substitute_sizes(
         model, {k: sz.symbol(v) if isinstance(v, str) else v for k, v in changes.items()}
@@ -61,7 +63,7 @@ def restore_output_sizes(model: ir.Model, source: ir.Model, fixed: Mapping[str, 
     Call this last: a declared size may be stale, so nothing should be derived from it.
     """
     for value, original in zip(model.graph.outputs, source.graph.outputs, strict=False):
-        sizes, labels = dims(value), _labels(original)
+        sizes, labels = dims(value), written_shape(original)
         if sizes is None or labels is None or value.shape is None or len(sizes) != len(labels):
             continue
         stated = [fixed.get(label) if isinstance(label, str) else label for label in labels]
@@ -75,11 +77,6 @@ def restore_output_sizes(model: ir.Model, source: ir.Model, fixed: Mapping[str, 
 
 def _symbols(value: ir.Value) -> list[str | None]:
     return [sz.symbol_name(size) for size in dims(value) or [0] * len(value.shape or ())]
-
-
-def _labels(value: ir.Value) -> list[int | str | None] | None:
-    shape: ir.Shape | None = value.meta.get(DECLARED) if value.shape is None else value.shape
-    return None if shape is None else [d if isinstance(d, int) else d.value for d in shape]
 
 
 def _evaluated(text: str) -> int | str:

@@ -10,19 +10,11 @@ import onnx_ir as ir
 
 from shardwright.graph.builder import Builder
 from shardwright.graph.nodes import input_names, opset, schema
+from shardwright.graph.values import type_text
 
 _T = ir.DataType
 _NARROW_INTEGERS = (_T.BOOL, _T.INT8, _T.UINT8, _T.INT16, _T.UINT16)
 _EXACT_IN_INT32 = ("Add", "Sub", "Mul", "Div", "ReduceMax", "ReduceMin", "Pad")
-
-
-def type_text(kind: ir.TypeProtocol) -> str:
-    """A type as the standard's constraints write it: `seq(tensor(float))`."""
-    if isinstance(kind, ir.SequenceType):
-        return f"seq({type_text(kind.elem_type)})"
-    if isinstance(kind, ir.OptionalType):
-        return f"optional({type_text(kind.elem_type)})"
-    return f"tensor({str(kind.dtype).lower()})"
 
 
 @cache

@@ -9,7 +9,8 @@ from typing import Any
 import onnx_ir as ir
 
 from shardwright.graph.nodes import opset, schema
-from shardwright.rules.opsets.element_types import type_text, with_formals
+from shardwright.graph.values import type_text
+from shardwright.rules.opsets.element_types import with_formals
 
 _NO_END = 2**31 - 1
 

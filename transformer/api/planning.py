@@ -77,8 +77,9 @@ def choose_plan(prepared: Prepared, options: SplitOptions, *, explain: bool = Fa
 def _planned(
     prepared: Prepared, options: SplitOptions, given: Plan | None, asked: set[str], *, explain: bool
 ) -> Plan:
+    from shardwright.planning.drafting import OBJECTIVES, STRATEGIES, Goal
     from shardwright.planning.hardware import Hardware
-    from shardwright.planning.search import OBJECTIVES, STRATEGIES, Goal, Search
+    from shardwright.planning.search import Search
     from shardwright.planning.workload import USUAL_LENGTH, Workload, batch_size
 
     devices, strategy, memory = (

@@ -143,6 +143,21 @@ def describe(value: ir.Value) -> str:
     return f"{name}[{', '.join(map(str, labels))}]"
 
 
+def type_text(kind: ir.TypeProtocol) -> str:
+    """A type as the standard and onnxruntime write it: `seq(tensor(float))`."""
+    if isinstance(kind, ir.SequenceType):
+        return f"seq({type_text(kind.elem_type)})"
+    if isinstance(kind, ir.OptionalType):
+        return f"optional({type_text(kind.elem_type)})"
+    return f"tensor({str(kind.dtype).lower()})"
+
+
+def written_shape(value: ir.Value) -> list[int | str | None] | None:
+    """A value's numbers and labels; those that it declares, if no shape can be inferred."""
+    shape: ir.Shape | None = value.meta.get(DECLARED) if value.shape is None else value.shape
+    return None if shape is None else [d if isinstance(d, int) else d.value for d in shape]
+
+
 def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor of an initializer or a Constant, unread. An input's default is not constant."""
     if value is None:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError
-from shardwright.graph.values import dims
+from shardwright.graph.values import dims, type_text
 from shardwright.manifest import Collective, Tensor, write_size
 from shardwright.partitioning.steps import Placed
 from shardwright.sharding.sizes import Size
@@ -16,16 +16,13 @@ from shardwright.sharding.tensor import Sharding
 
 
 def type_name(kind: ir.TypeProtocol | None, name: str | None) -> str:
-    """A type as onnxruntime writes it."""
-    if isinstance(kind, ir.SequenceType | ir.OptionalType):
-        wrapper = "seq" if isinstance(kind, ir.SequenceType) else "optional"
-        return f"{wrapper}({type_name(kind.elem_type, name)})"
+    """The type of a value that passes between segments, which must be known."""
     if kind is None or not kind.dtype:
         raise ShardwrightError(
             f"{name!r} would pass between segments, but its type cannot be inferred. "
             "Declare it in the model's value_info."
         )
-    return f"tensor({kind.dtype.name.lower()})"
+    return type_text(kind)
 
 
 def tensor(

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from shardwright import manifest as mf
 from shardwright import progress
 from shardwright.formats.weights import sample, write_tensors
-from shardwright.graph.values import DECLARED, dims
+from shardwright.graph.values import dims, written_shape
 from shardwright.partitioning.cutting import Cut, Piece, cut
 from shardwright.partitioning.describing import Tables
 from shardwright.partitioning.items import Joins
@@ -126,8 +126,7 @@ def _holders(mesh: Mesh, placed: Placed) -> tuple[int, ...]:
 
 
 def _labels(value: ir.Value) -> tuple[mf.WrittenSize, ...] | None:
-    shape = value.meta.get(DECLARED) if value.shape is None else value.shape
-    return None if shape is None else tuple(d if isinstance(d, int) else d.value for d in shape)
+    return None if (shape := written_shape(value)) is None else tuple(shape)
 
 
 def write_folder(folder: Folder, path: Path) -> None:

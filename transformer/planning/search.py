@@ -17,21 +17,11 @@ from shardwright.formats.plans import Forecast, Plan
 from shardwright.graph.nodes import all_values
 from shardwright.graph.values import REASON, final_sharding, nbytes, sharding_of, stage_of
 from shardwright.planning import spelling
-from shardwright.planning.drafting import (
-    DATA_AXIS,
-    OBJECTIVES,
-    STRATEGIES,
-    Draft,
-    Drafter,
-    Goal,
-    tensor_axis_of,
-)
+from shardwright.planning.drafting import DATA_AXIS, Draft, Drafter, Goal, tensor_axis_of
 from shardwright.planning.pipeline import PROCESS_BYTES, Stager, Staging
 from shardwright.planning.profiling import profile
 from shardwright.planning.workload import Workload
 from shardwright.sharding.mesh import MOST_DEVICES, PIPELINE_AXIS, Mesh
-
-__all__ = ["OBJECTIVES", "STRATEGIES", "Goal", "Search"]
 
 MIB = 2**20
 
