@@ -207,3 +207,16 @@ def test_a_sum_stays_unreduced_only_within_its_stage(stages, reductions):
     )
     plan = Plan(Mesh.of("pp=2,tp=2"), {"w": "tp, _", "v": "tp, _"}, stages)
     assert kinds(assert_same_when_split(model, plan=plan)).count("all_reduce") == reductions
+
+
+def test_the_mean_of_no_rows_is_what_onnxruntime_gives():
+    model = parse("(float[n,8] x) => (float[1,1] y) { y = ReduceMean(x) }")
+    assert_same_when_split(model, sizes=[{"n": 0}, {"n": 3}], mesh=TP, shard={"x": "tp, _"})
+
+
+def test_a_nameless_dimension_is_not_taken_for_one_with_a_like_name():
+    model = parse(
+        "(float[?] x, float[x_0] u) => (float[?] y, float[?] z) { y = Neg(x) z = Neg(u) }"
+    )
+    feeds = {"x": np.ones(3, np.float32), "u": np.ones(5, np.float32)}
+    assert_same_when_split(model, feeds, mesh=TP, shard={"x": "tp"})

@@ -80,9 +80,3 @@ def local_form_of(node: ir.Node) -> LocalForm | None:
     """An op's local form, if it needs one."""
     _load()
     return _LOCAL_FORMS.get((node.domain, node.op_type))
-
-
-def described_ops() -> list[tuple[str, str]]:
-    """The domain and name of each op that has a rule."""
-    _load()
-    return sorted(_RULES)

@@ -39,8 +39,10 @@ def weighted_by_share(local: Local, partial: ir.Value, labels: Collection[Label]
     if not (split := [label for label in labels if local.layout(label)]):
         return partial
     op = local.op
-    counts = sz.product(map(local.length, split)), sz.product(map(local.rule.size, split))
-    share, whole = (op.Cast(local.device.size(count), to=ir.DataType.DOUBLE) for count in counts)
+    # The mean of no elements is 0 in onnxruntime, which 0 / 0 would make NaN.
+    count = sz.maximum(sz.product(map(local.rule.size, split)), 1)
+    counts = sz.product(map(local.length, split)), count
+    share, whole = (op.Cast(local.device.size(n), to=ir.DataType.DOUBLE) for n in counts)
     return op.Mul(partial, op.Cast(op.Div(share, whole), to=partial.dtype))
 
 

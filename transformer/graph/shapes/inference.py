@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from shardwright.graph.names import Names
 from shardwright.graph.nodes import NotConstant, bodies, setting, stamp_versions
 from shardwright.graph.shapes import contrib, library, windows  # noqa: F401 (registers sizes)
 from shardwright.graph.shapes.arithmetic import infer_contents
@@ -43,9 +44,11 @@ def infer_shapes(model: ir.Model) -> None:
     """
     stamp_versions(model)
     graph = model.graph
+    names = Names(str(dim) for value in graph.inputs for dim in value.shape or ())
     for value in graph.inputs:
         if value.shape is not None:
-            value.shape = ir.Shape([_input_dim(value, i, d) for i, d in enumerate(value.shape)])
+            sizes = enumerate(value.shape)
+            value.shape = ir.Shape([_input_dim(d, f"{value.name}_{i}", names) for i, d in sizes])
     declared = [value.shape for value in graph.outputs]
     _infer_graph(graph, _Functions(model.functions))
     for value, shape in zip(graph.outputs, declared, strict=True):
@@ -57,11 +60,11 @@ def infer_shapes(model: ir.Model) -> None:
             value.shape = ir.Shape(list(map(_labelled, value.shape, shape)))
 
 
-def _input_dim(value: ir.Value, index: int, dim: int | ir.SymbolicDim) -> int | Dim:
+def _input_dim(dim: int | ir.SymbolicDim, if_nameless: str, names: Names) -> int | Dim:
     if isinstance(dim, Dim) or (isinstance(dim, int) and dim >= 0):
         return dim
     label = None if isinstance(dim, int) else dim.value
-    return Dim(sz.symbol(f"{value.name}_{index}" if label in _NO_NAMES else str(label)), label)
+    return Dim(sz.symbol(names.fresh(if_nameless) if label in _NO_NAMES else str(label)), label)
 
 
 def _labelled(
