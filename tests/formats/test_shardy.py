@@ -255,3 +255,22 @@ def test_what_is_implied_does_not_stand_in_the_way_of_fusion(tmp_path):
     assert re.search(r'exponential .*\[\{"dp", \?\}, \{\?\}\]', text_of(annotated, tmp_path))
     sw.save(tmp_path / "out.mlir", tmp_path / "out.onnx")
     assert "Softmax" in [node.op_type for node in sw.load(tmp_path / "out.onnx").graph]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_sub_axes_spread_and_split(seed, file, tmp_path):
+    rng = np.random.default_rng(seed)
+    # No two of these can be joined into one, which Shardy would demand.
+    pieces = list(rng.permutation(['"x"', '"y":(1)2', '"y":(4)2']))[: rng.integers(1, 4)]
+    cut = rng.integers(len(pieces) + 1)
+    dims = [", ".join(pieces[:cut]), ", ".join(pieces[cut:])]
+    mesh = 'sdy.mesh @mesh = <["x"=2, "y"=8]>'
+    path = file(added(on(", ".join(f"{{{d}}}" for d in dims)), mesh=mesh))
+    opened = ", ".join(f"{{{d}, ?}}" if d else "{?}" for d in dims)
+    assert text_of(sw.annotate(path), tmp_path).count(f"[{opened}]") == 3
+    assert not assert_splits(path, np.add, tmp_path).collectives
+
+
+def test_an_unused_constraint_is_about_its_operand(file):
+    constraint = f'%1 = sdy.sharding_constraint %0 <@mesh, [{{"x"}}, {{}}]> : {T}\nreturn'
+    assert specs(sw.annotate(file(added().replace("return", constraint))))[0] == "x?, ?"

@@ -225,7 +225,8 @@ class _Reader:
             hint = f"{hint}/{op_type}"  # The name is that of the op around it, as in a `reduce`.
         inputs = [self.values[operand] for operand in operation.operands]
         outputs = [self._define(result, hint) for result in operation.results]
-        name = self.names.fresh(f"node_{hint}")
+        scope, slash, own = hint.rpartition("/")
+        name = self.names.fresh(f"{scope}{slash}node_{own}")
         return ir.Node(domain, op_type, inputs, attributes, outputs=outputs, name=name)
 
     def _attribute(self, operation: Any, name: str) -> ir.Attr:
