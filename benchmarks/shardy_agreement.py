@@ -62,7 +62,8 @@ def shardings(path: Path) -> dict[str, str | None]:
         is_op = operation.name.startswith("stablehlo.")
         has_rank = is_op and any(getattr(result.type, "rank", 0) for result in operation.results)
         if has_rank and isinstance(operation.location, ir.NameLoc):
-            given = operation.attributes.get("sdy.sharding")
+            attributes = operation.attributes
+            given = attributes.get("sdy.sharding", attributes.get("shardwright.loop_sharding"))
             key = f"{operation.name.removeprefix('stablehlo.')} {operation.location.name_str}"
             found[key] = None if given is None else _closed(given)
         return ir.WalkResult.ADVANCE
@@ -97,7 +98,6 @@ def our_collectives(folder: Path, summary: PartitionSummary) -> list[tuple[str, 
 def compare(name: str, folder: Path) -> Comparison:
     """Every argument, result and op is compared. One without a sharding counts as whole."""
     source, annotated, parts = (folder / f"{name}.{end}" for end in ("mlir", "ours.mlir", "parts"))
-    sw.save(sw.annotate(source), annotated)
     ours, theirs = shardings(annotated), shardings(folder / f"{name}.shardy.mlir")
     pairs = {key: (ours.get(key) or "", theirs[key] or "") for key in theirs}
     partition = sw.partition(source)

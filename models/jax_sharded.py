@@ -218,8 +218,20 @@ def run_shardy(module: Any) -> None:
     PassManager.parse(pipeline, module.context).run(module.operation)
 
 
+def compile_for_mesh(text: str) -> str:
+    """XLA's partitioned form of a program's text."""
+    from jaxlib import _jax
+
+    options, devices = _jax.CompileOptions(), jax.devices("cpu")
+    options.num_partitions = len(devices)
+    build = options.executable_build_options
+    build.use_spmd_partitioning = build.use_shardy_partitioner = True
+    build.device_assignment = _jax.DeviceAssignment.create(np.arange(len(devices))[None])
+    return devices[0].client.compile_and_load(text, devices, options).hlo_modules()[0].to_string()
+
+
 def write(name: str, program: Program, folder: Path) -> None:
-    """The program, Shardy's propagation of it, XLA's compiled form, and JAX's results."""
+    """The program, Shardy's and our propagation, XLA's compiled forms, and JAX's results."""
     source, lowered = folder / f"{name}.mlir", program.lowered()
     source.write_text(lowered.as_text())
     sw.save(source, source)  # Now every op has a location of its own, to find it by.
@@ -227,6 +239,8 @@ def write(name: str, program: Program, folder: Path) -> None:
     (folder / f"{name}.shardy.mlir").write_text(module.operation.get_asm(enable_debug_info=True))
     compiled = lowered.compile()
     (folder / f"{name}.hlo").write_text(compiled.as_text())
+    sw.save(sw.annotate(source), ours := folder / f"{name}.ours.mlir")
+    (folder / f"{name}.ours.txt").write_text(compile_for_mesh(ours.read_text()))
     np.savez(folder / f"{name}.inputs.npz", *program.inputs())
     np.savez(folder / f"{name}.outputs.npz", *jax.tree.leaves(compiled(*program.inputs())))
 

@@ -7,7 +7,7 @@ from tests.support import assert_close
 
 pytest.importorskip("jax")
 
-from benchmarks.shardy_agreement import compare, write_programs
+from benchmarks.shardy_agreement import compare, write_programs, xla_collectives
 from models.jax_sharded import programs
 
 # The kinds of value at which we differ. docs/shardy.md gives the reasons.
@@ -37,6 +37,12 @@ def test_program(name, folder):
     assert_close(found.outputs, found.expected)
     assert len(found.ours) <= len(found.xla)
     assert sum(size for _, size in found.ours) <= sum(size for _, size in found.xla)
+
+
+@pytest.mark.parametrize("name", ["transformer", "scan", "control-flow", "experts"])
+def test_xla_compiles_our_annotations_as_it_does_the_source(name, folder):
+    ours, source = ((folder / f"{name}{end}").read_text() for end in (".ours.txt", ".hlo"))
+    assert xla_collectives(ours) == xla_collectives(source)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,10 @@ ATTRIBUTE = "sdy.sharding"
 EXACT = "shardwright.sharding"
 """Stands beside `ATTRIBUTE` with our own spec, where Shardy has no words for a layout."""
 
+LOOP = "shardwright.loop_sharding"
+"""Stands for `ATTRIBUTE` on a `while`. XLA fails to compile a loop that has that one and reads a
+value from outside, and Shardy finds the same shardings from those in the body."""
+
 IMPLIED_WORD = "implied"
 """In place of a spec there: the sharding is `hints.IMPLIED`, as long as it is still open."""
 

@@ -23,6 +23,9 @@ from shardwright.sharding.hints import HINTS, IMPLIED, Hints
 from shardwright.sharding.spec import parse_spec
 from shardwright.sharding.tensor import Sharding
 
+STATED = "shardy.stated"
+"""In a loop's `meta`: its file gave it Shardy's own attribute, which it therefore keeps."""
+
 
 @dataclass(frozen=True)
 class _Site:
@@ -61,6 +64,9 @@ def read_shardings(model: ir.Model, where: str) -> ir.Model:
         model.graph.meta[PROBLEM] = f"{where} has Shardy annotations that cannot be used: {error}"
         return model
     model.graph.meta.update({MESH: translator.mesh, MAIN_GRID: main})
+    for node in (node for graph in all_graphs(model) for node in graph):
+        if node.op_type == "while" and ATTRIBUTE in node.attributes:
+            node.meta[STATED] = True
     strip_attributes(model)
     names = Names.of(model)
     for site, hints in zip(sites, read, strict=True):
@@ -116,6 +122,8 @@ def places(node: ir.Node) -> list[tuple[str, Sequence[ir.Value]]]:
         return [("in_shardings", bodies(node)[0].inputs), ("out_shardings", node.outputs)]
     if node.domain == dialects.SDY and node.op_type not in ("constant", "propagation_barrier"):
         return []  # Shardy's collectives and manual computations stay as they are written.
+    if node.op_type == "while":
+        return [(notation.LOOP, node.outputs), (ATTRIBUTE, node.outputs)]
     return [(ATTRIBUTE, node.outputs)]
 
 

@@ -9,7 +9,13 @@ import onnx_ir as ir
 from shardwright.errors import ShardwrightError
 from shardwright.formats.shardy import notation
 from shardwright.formats.shardy.notation import ATTRIBUTE, Grid
-from shardwright.formats.shardy.reading import functions, is_constraint, places, strip_attributes
+from shardwright.formats.shardy.reading import (
+    STATED,
+    functions,
+    is_constraint,
+    places,
+    strip_attributes,
+)
 from shardwright.formats.shardy.translating import MAIN_GRID, Translator
 from shardwright.formats.stablehlo import dialects
 from shardwright.graph import editing
@@ -163,6 +169,8 @@ class _Writer:
             else:
                 return
         for key, values in places(node):
+            if node.op_type == "while" and (key == ATTRIBUTE) != (STATED in node.meta):
+                continue
             if is_constraint(node) or any(map(self._has_say, values)):
                 found = self._attributes(key, values, listed=key != "sharding")
                 for name, text in found.items():
