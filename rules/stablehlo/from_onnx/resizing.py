@@ -18,9 +18,12 @@ from shardwright.rules.stablehlo.from_onnx.registry import raises, result_shape
 
 Array = NDArray[Any]
 
+_TIE = 1e-6
+"""onnxruntime takes a position this near to a half for one."""
+
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x.astype(float) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x.astype(float) + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -63,7 +66,8 @@ def _sources(node: ir.Node, size: int, target: int, scale: np.float32) -> Array:
         case "pytorch_half_pixel":
             return centres if target > 1 else positions
         case "half_pixel_symmetric":
-            return centres + float(size / 2 * (1 - target / (scale * size)))
+            offset = size / 2 * (1 - target / (scale * size))
+            return np.asarray(offset + (np.arange(target) + 0.5) / scale - 0.5, np.float32)
         case "align_corners":
             return np.asarray(positions * (size - 1) / max(target - 1, 1))
         case "asymmetric":

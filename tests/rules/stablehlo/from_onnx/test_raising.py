@@ -104,6 +104,12 @@ OPS = [
     ("float[3,5] x", "CumSum<exclusive=1, reverse=1>(x, a)", {"a": np.int64(-1)}),
     ("float[1,2,5,4] x", 'Resize<mode="linear">(x, , s)', {"s": np.float32([1, 1, 1.7, 0.6])}),
     ("float[1,2,5,6] x", "Resize(x, , , s)", {"s": ints(1, 2, 15, 4)}),
+    (
+        "float[7] x",
+        'Resize<coordinate_transformation_mode="asymmetric", '
+        'nearest_mode="round_prefer_ceil">(x, , , s)',
+        {"s": ints(8)},
+    ),
     ("float[2,4,3] x", "HardSwish(x)", {}),
 ]
 
@@ -254,6 +260,16 @@ def test_the_command_needs_one_size(mlp, options):
     done = shardwright("convert", mlp, "-o", mlp.with_suffix(".mlir"), *options)
     assert done.code == 2 and "--dim batch=" in done.err
     assert list(mlp.parent.iterdir()) == [mlp]
+
+
+def test_annotate_writes_the_shardings(mlp):
+    out = mlp.with_suffix(".mlir")
+    options = ["--mesh", "tp=2", "--shard", "up=_, tp", "--dim", "batch=4"]
+    done = shardwright("annotate", mlp, "-o", out, *options)
+    assert done.code == 0, done.err
+    assert "sdy.mesh" in out.read_text()
+    parts = shardwright("partition", out, "-o", mlp.with_name("parts"), "--json")
+    assert [step["kind"] for step in parts.json["collectives"]] == ["all_reduce"]
 
 
 def test_dims_freeze_only_what_is_saved_as_stablehlo(mlp, tmp_path):
