@@ -66,8 +66,10 @@ def scatter(node: ir.Node, h: Hlo, x: ir.Value, indices: ir.Value, updates: ir.V
     described, indices = _addressing(node, h, x, indices)
     if (reduction := setting(node, "reduction", "none")) == "none":
         body = h.region([(dtype(x), ())] * 2, lambda _h, _old, new: [new])
-    else:
+    elif reduction in _COMBINERS:
         body = h.combiner(_COMBINERS[reduction], dtype(x))
+    else:
+        raise Blocked(f"the reduction {reduction} is not supported")
     numbers = record(
         "scatter",
         update_window_dims=described.offset_dims,

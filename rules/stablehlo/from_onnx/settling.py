@@ -63,6 +63,8 @@ def fold_small(node: ir.Node, op: Builder) -> Replacement:
     result, operands = node.outputs[0], [x for x in node.inputs if x is not None]
     if len(node.outputs) == 1 and (array := constant(result)) is not None:
         return op.constant(array, dtype=result.dtype)
+    if node.op_type == "Shape" and dims(result) == (0,):
+        return op.constant([], dtype=result.dtype)
     if not all(is_static(value) and nbytes(value) <= SMALL for value in node.outputs):
         return None
     if any(constant(x) is None or _is_split(x) for x in operands):

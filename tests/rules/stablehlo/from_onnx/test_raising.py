@@ -202,6 +202,10 @@ def test_outputs_that_no_op_makes():
     assert_same(proto, n=3)
 
 
+def test_an_empty_part_of_a_shape():
+    assert_same(one_op("float[2,3] x", "Shape<start=2>(x)", result="int64"))
+
+
 def test_shardings_carry_over():
     source = parse(MLP, up=(8, 16), down=(16, 8))
     model = sw.annotate(source, mesh={"dp": 2, "tp": 2}, shard={"x": "dp, _", "up": "_, tp"})
