@@ -9,7 +9,7 @@ import onnx_ir as ir
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.graph.extraction import module_members
 from shardwright.graph.names import matching, values_by_name
-from shardwright.graph.nodes import all_graphs, bodies, opset, schema
+from shardwright.graph.nodes import all_graphs, bodies, opset, schema, setting
 from shardwright.graph.values import SMALL, stored
 from shardwright.rules.opsets.element_types import formal_types, with_formals
 
@@ -75,12 +75,24 @@ def _is_weight(value: ir.Value) -> bool:
     return tensor.nbytes > SMALL or sum(size > 1 for size in tensor.shape.numpy()) > 1
 
 
+def _fuses_into_a_product(transpose: ir.Node) -> bool:
+    """Whether it moves the first axis behind the batch axes of a MatMul.
+
+    onnxruntime 1.32 fuses the two. In float16 on the CPU, it then crashes while loading the model.
+    """
+    order = list(setting(transpose, "perm", ()))
+    rotates = len(order) > 2 and order[:-2] == list(range(1, len(order) - 1))
+    return rotates and any(user.op_type == "MatMul" for user in transpose.outputs[0].consumers())
+
+
 def _movable(node: ir.Node) -> set[int] | None:
     definition = schema(node.op_type, opset(node))
     if definition is None or node.op_type in _STAY or "dtype" in node.attributes:
         return None
     if node.op_type == "BatchNormalization" and len(node.outputs) > 1:
         return None  # running statistics move by less than float16 resolves
+    if node.op_type == "Transpose" and _fuses_into_a_product(node):
+        return None
     operands = list(with_formals(node.inputs, definition.inputs))
     results = list(with_formals(node.outputs, definition.outputs))
     if any(type(value.type) is not ir.TensorType for value, _ in (*operands, *results)):

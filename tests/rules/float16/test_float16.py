@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -156,3 +159,20 @@ def test_the_command_reports_clamps_and_the_error(tmp_path):
     strict = shardwright("convert", source, "-o", tmp_path / "b.onnx", "--float16", "--rtol", 1e-7)
     assert strict.code == 1 and not (tmp_path / "b.onnx").exists()
     assert "--keep-float32" in strict.err
+
+
+def test_a_transposed_batch_loads_at_the_default_level(tmp_path):
+    """PyTorch's attention and recurrent layers export this. A crash must not end the test run."""
+    text = """(float[3,6,16] x, float[3,2,6,16] z) => (float[6,3,16] y, float[2,6,16,16] u) {
+        t = Transpose<perm=[1,0,2]>(x)
+        y = MatMul(t, w1)
+        s = Transpose<perm=[1,2,3,0]>(z)
+        u = MatMul(s, w2)
+    }"""
+    model = parse(text, w1=(16, 16), w2=(3, 16))
+    proto, _ = halved(model)
+    assert {weight.data_type for weight in proto.graph.initializer} == {HALF}
+    assert_survives(proto, model, random_feeds(model))
+    onnx.save(proto, tmp_path / "half.onnx")
+    load = "import onnxruntime; onnxruntime.InferenceSession('half.onnx')"
+    assert subprocess.run([sys.executable, "-c", load], cwd=tmp_path, check=False).returncode == 0
