@@ -45,6 +45,11 @@ def invoke(arguments: list[str] | None = None) -> None:
     except ShardwrightError as error:
         terminal.tell("error: " + str(error).replace("\n", "\n       "))
         sys.exit(error.exit_code)
+    except OSError as error:  # A path that the system refuses even to look at.
+        if error.filename is None:
+            raise
+        terminal.tell(f"error: cannot use {error.filename}: {error.strerror}.")
+        sys.exit(ShardwrightError.exit_code)
     except MemoryError:
         terminal.tell("error: out of memory. Use smaller --dim sizes, or a machine with more.")
         sys.exit(ShardwrightError.exit_code)

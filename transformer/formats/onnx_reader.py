@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from shardwright.errors import ShardwrightError
 from shardwright.formats.annotations.translating import deserialize, read_annotations
-from shardwright.formats.soundness import check_node_count, check_structure, too_deep
+from shardwright.formats.soundness import check_node_count, check_signatures, check_structure, too_deep
 from shardwright.formats.weights import BorrowedTensor, DataFile, StoredTensor
 from shardwright.formats.wire import INSIDE, read_skeleton
 from shardwright.graph.nodes import all_graphs, stamp_versions
@@ -29,6 +29,9 @@ _LOOKALIKES = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Export it with torch.onnx.export",
     b"\x80\x02": "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export",
     b"GGUF": "a GGUF file. Export the model to ONNX",
+    b"{": "JSON. Give the model file, or for a manifest the folder that holds it",
+    b"\x89HDF": "an HDF5 file, such as a Keras model. Export the model to ONNX",
+    b"\x1f\x8b": "a gzip archive. Unpack it, and give the model inside",
     b"<": "a web page. Download the model file itself",
 }
 
@@ -87,6 +90,7 @@ def from_proto(
         if value.is_graph_output():  # onnx-ir lets the output's declaration replace the input's.
             ir.serde.deserialize_value_info_proto(declared, value)
     adopt(model, path, file)
+    check_signatures(model, where)
     return model
 
 

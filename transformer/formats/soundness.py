@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import graphlib
+from functools import cache
 
 import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError
-from shardwright.graph.nodes import all_graphs, bodies
+from shardwright.graph.nodes import all_graphs, bodies, opset, schema
 
 MOST_NODES = 2_000_000
 DEEPEST = 30
@@ -36,6 +37,54 @@ def check_structure(model: ir.Model, where: str) -> None:
                 and min(value.const_value.shape.numpy(), default=0) < 0
             ):
                 raise ShardwrightError(f"{where}: the weight {name!r} has a negative size.")
+
+
+def check_signatures(model: ir.Model, where: str) -> None:
+    """Refuse a node that does not fit its op's definition, which every rule takes for granted."""
+    for graph in all_graphs(model):
+        for node in graph:
+            if node.op_identifier() not in model.functions and (problem := _misfit(node)):
+                name = node.name or (node.outputs[0].name if node.outputs else "")
+                raise ShardwrightError(
+                    f"{where}: the {node.op_type} node {name!r} {problem}. Export the model again."
+                )
+
+
+def _misfit(node: ir.Node) -> str | None:
+    if not node.outputs:
+        return "has no outputs"
+    if node.version is None or not (signature := _signature(node.op_type, opset(node), node.domain)):
+        return None
+    needed, most, types, required = signature
+    at = f"at opset {opset(node)}"
+    for index, name in needed:
+        if index >= len(node.inputs) or node.inputs[index] is None:
+            return f"lacks the input {name!r}, which it needs {at}"
+    if any(value is not None for value in node.inputs[most:]):
+        return f"has {len(node.inputs)} inputs, and takes {most} {at}"
+    for name in required:
+        if name not in node.attributes:
+            return f"lacks the attribute {name!r}, which it needs {at}"
+    for name, attribute in node.attributes.items():
+        if not attribute.is_ref() and types.get(name, attribute.type) != attribute.type:
+            return f"has {attribute.type.name} for {name!r}, which must be {types[name].name}"
+    return None
+
+
+@cache
+def _signature(
+    op_type: str, version: int, domain: str
+) -> tuple[list[tuple[int, str]], int, dict[str, ir.AttributeType], list[str]] | None:
+    """The inputs that must be there, the most inputs, the attributes' types, the required ones."""
+    if (found := schema(op_type, version, domain)) is None:
+        return None
+    single = found.FormalParameterOption.Single
+    return (
+        [(i, formal.name) for i, formal in enumerate(found.inputs) if formal.option == single],
+        found.max_input,
+        {name: ir.AttributeType(int(each.type)) for name, each in found.attributes.items()},
+        [name for name, each in found.attributes.items() if each.required],
+    )
 
 
 def check_node_count(count: int, where: str) -> None:
