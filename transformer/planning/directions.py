@@ -73,6 +73,10 @@ class Directions:
             self._extents[value] = [Extent(size) for size in dims(value) or ()]
         return self._extents[value]
 
+    def weight_bytes(self, extent: Extent) -> int:
+        """The size of the weights that are split when a dimension is."""
+        return sum(direction.weight_bytes for direction in self._along(extent))
+
     def _along(self, extent: Extent) -> list[Direction]:
         if (root := extent.root()) not in self._within:
             leaves = dict.fromkeys(root.leaves())
