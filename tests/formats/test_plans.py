@@ -85,3 +85,11 @@ def test_an_exact_name_wins_over_a_glob_and_a_later_glob_over_an_earlier():
     assert shardings({"x[0]": "tp", "*": "_"}, names) == ["tp", "_", "_"]
     assert shardings({"*": "_", "x[0-3]": "tp", "a=b/c:0": "tp"}, names) == ["_", "tp", "tp"]
     assert shardings({"x*": "tp", "*0": "_"}, names) == ["tp", "_", "_"]
+
+
+def test_numbers_may_be_in_quotes(tmp_path):
+    (path := tmp_path / "plan.toml").write_text(
+        'version = "1"\n[mesh]\npp = "2"\n[stages]\na = "1"'
+    )
+    plan = read_plan(path)
+    assert (plan.mesh.sizes, plan.stages) == ({"pp": 2}, {"a": 1})

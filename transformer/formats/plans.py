@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -111,7 +112,7 @@ def read_plan(source: PathLike) -> Plan:
 
 
 def _plan(table: dict[str, Any], origin: str) -> Plan:
-    version = table.get("version", VERSION)
+    version = _unquoted(table.get("version", VERSION))
     if type(version) is not int or version < 1:
         raise ShardwrightError(f"the version is {version!r}. Write version = {VERSION}.")
     if version > VERSION:
@@ -124,7 +125,8 @@ def _plan(table: dict[str, Any], origin: str) -> Plan:
             raise ShardwrightError(f"a plan has no key {key!r}. {nearest(key, _KEYS)}")
         if key != "version" and not isinstance(content, dict):
             raise ShardwrightError(f"{key} must be a table: put its entries under [{key}].")
-    shard, stages = _flat(table.get("shard", {})), _flat(table.get("stages", {}))
+    shard = _flat(table.get("shard", {}))
+    stages = {name: _unquoted(stage) for name, stage in _flat(table.get("stages", {})).items()}
     for name, spec in shard.items():
         if not isinstance(spec, str):
             raise ShardwrightError(
@@ -139,7 +141,14 @@ def _plan(table: dict[str, Any], origin: str) -> Plan:
     mesh = table.get("mesh") or ({PIPELINE_AXIS: max(0, *stages.values()) + 1} if stages else None)
     if not mesh:
         raise ShardwrightError("the plan has no mesh. Add [mesh], with a line such as tp = 2.")
-    return Plan(Mesh.of(mesh), shard, stages, origin=origin)
+    sizes = {axis: _unquoted(size) for axis, size in mesh.items()}
+    return Plan(Mesh.of(sizes), shard, stages, origin=origin)
+
+
+def _unquoted(setting: Any) -> Any:
+    """A number, where one was written in quotes as the specs are."""
+    quoted = isinstance(setting, str) and re.fullmatch("[0-9]{1,9}", setting)
+    return int(setting) if quoted else setting
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
