@@ -49,6 +49,8 @@ def show_partition(summary: PartitionSummary) -> None:
     _table(["Collective", "Over", ">Count", f">Bytes{at}", "Of"], rows)
     if not rows:
         show("\nNo collectives.")
+    elif summary.dims and any(step.bytes == 0 for step in summary.collectives):
+        show("Some values are empty at these sizes. Give real ones with --dim.")
     whole = [(each.reason, size(each.bytes), _some(each.values)) for each in summary.whole]
     _table(["Stayed whole", ">Bytes", "Values"], whole, most=6)
 

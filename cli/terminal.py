@@ -47,8 +47,10 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         table.add_column(header.lstrip(">"), justify="right" if right else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(plain(cell).replace("\n", r"\n")) for cell in row))
-    print()
-    Console(width=None if sys.stdout.isatty() else 160).print(table)
+    console = Console(width=None if sys.stdout.isatty() else 160)
+    with console.capture() as drawn:
+        console.print(table)
+    print("", *(line.rstrip() for line in drawn.get().splitlines()), sep="\n")
 
 
 def size(count: float) -> str:
