@@ -13,7 +13,12 @@ from google.protobuf.message import DecodeError
 
 from shardwright.errors import ShardwrightError
 from shardwright.formats.annotations.translating import deserialize, read_annotations
-from shardwright.formats.soundness import check_node_count, check_signatures, check_structure, too_deep
+from shardwright.formats.soundness import (
+    check_node_count,
+    check_signatures,
+    check_structure,
+    too_deep,
+)
 from shardwright.formats.weights import BorrowedTensor, DataFile, StoredTensor
 from shardwright.formats.wire import INSIDE, read_skeleton
 from shardwright.graph.nodes import all_graphs, stamp_versions

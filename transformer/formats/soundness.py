@@ -53,7 +53,9 @@ def check_signatures(model: ir.Model, where: str) -> None:
 def _misfit(node: ir.Node) -> str | None:
     if not node.outputs:
         return "has no outputs"
-    if node.version is None or not (signature := _signature(node.op_type, opset(node), node.domain)):
+    if node.version is None or not (
+        signature := _signature(node.op_type, opset(node), node.domain)
+    ):
         return None
     needed, most, types, required = signature
     at = f"at opset {opset(node)}"
@@ -78,12 +80,12 @@ def _signature(
     """The inputs that must be there, the most inputs, the attributes' types, the required ones."""
     if (found := schema(op_type, version, domain)) is None:
         return None
-    single = found.FormalParameterOption.Single
+    single, attributes = found.FormalParameterOption.Single, found.attributes.items()
     return (
         [(i, formal.name) for i, formal in enumerate(found.inputs) if formal.option == single],
         found.max_input,
-        {name: ir.AttributeType(int(each.type)) for name, each in found.attributes.items()},
-        [name for name, each in found.attributes.items() if each.required],
+        {name: ir.AttributeType(each.type.value) for name, each in attributes},  # type: ignore[attr-defined]
+        [name for name, each in attributes if each.required],
     )
 
 
