@@ -19,8 +19,6 @@ _UNARY = {
     "BitwiseNot": "not",
     "Cos": "cosine",
     "Exp": "exponential",
-    "Expm1": "exponential_minus_one",
-    "Log1p": "log_plus_one",
     "Neg": "negate",
     "Round": "round_nearest_even",
     "Sigmoid": "logistic",

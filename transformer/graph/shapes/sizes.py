@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 
 import onnx_ir as ir
 
 from shardwright.graph.nodes import NotConstant, axis, input_names, operand, opset, setting
-from shardwright.graph.values import Dims, contents, dims
+from shardwright.graph.values import Dims, constant, contents, dims
 from shardwright.sharding import sizes as sz
 from shardwright.sharding.sizes import Size
 
@@ -179,6 +180,13 @@ def _steps(span: Size, step: Size) -> Size:
 
 @result_sizes("Range")
 def _range(node: ir.Node) -> list[Dims]:
+    floats = [
+        x.flat[0] for x in map(constant, node.inputs) if x is not None and x.dtype.kind == "f"
+    ]
+    if len(floats) == 3 and floats[2]:
+        # onnxruntime subtracts in the operands' type, and divides in float64.
+        count = float(floats[1] - floats[0]) / float(floats[2])
+        return [(max(math.ceil(count), 0) if math.isfinite(count) else sz.unknown(),)]
     known = [contents(value) for value in node.inputs]
     start, limit, step = (sz.unknown(signed=True) if k is None else k.flat[0] for k in known)
     return [(_steps(limit - start, step),)]

@@ -206,6 +206,17 @@ def test_an_empty_part_of_a_shape():
     assert_same(one_op("float[2,3] x", "Shape<start=2>(x)", result="int64"))
 
 
+def test_float_positions_of_a_symbolic_length():
+    proto = parse(
+        """(float[n] x) => (float[n] y) {
+            s = Size(x)  f = Cast<to=1>(s)  r = Range(zero, f, one)  y = Add(x, r)
+        }""",
+        zero=np.float32(0),
+        one=np.float32(1),
+    )
+    assert "iota" in assert_same(proto, n=500)
+
+
 def test_shardings_carry_over():
     source = parse(MLP, up=(8, 16), down=(16, 8))
     model = sw.annotate(source, mesh={"dp": 2, "tp": 2}, shard={"x": "dp, _", "up": "_, tp"})

@@ -62,6 +62,12 @@ def layout(rng):
     return "Slice(x, s, e, a, t)", {"s": starts, "e": ends, "a": axes, "t": steps}
 
 
+def float_range(rng):
+    start, step = rng.randint(-9, 9) / 10, rng.choice([0.1, 0.3, -0.7, 2])
+    ends = {"s": start, "e": start + step * rng.randint(-1, 30), "t": step}
+    return "Range(s, e, t)", {name: np.float32(end) for name, end in ends.items()}
+
+
 def compared(draw, seed):
     """Whether onnxruntime ran the drawn op, and it was raised. Fails if the two then differ."""
     rng = random.Random(seed)
@@ -82,7 +88,7 @@ def compared(draw, seed):
     return True
 
 
-@pytest.mark.parametrize("draw", [convolution, pooling, resize, layout])
+@pytest.mark.parametrize("draw", [convolution, pooling, resize, layout, float_range])
 @pytest.mark.parametrize("count", [20, pytest.param(300, marks=pytest.mark.real)])
 def test_random_settings(draw, count):
     assert sum(compared(draw, seed) for seed in range(count)) > count / 3
