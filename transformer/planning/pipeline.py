@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
@@ -12,9 +13,11 @@ import onnx_ir as ir
 from shardwright.graph.liveness import needed_nodes
 from shardwright.graph.nodes import is_random, producer, reads
 from shardwright.graph.values import ANY_STAGE, SMALL, nbytes, stored
-from shardwright.graph.view import dependencies
 from shardwright.planning.profiling import Numbers, Profile
 from shardwright.planning.workload import Workload
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 PROCESS_BYTES = 80e6
 """Python, NumPy, onnxruntime and MPI, before any model."""
@@ -173,8 +176,7 @@ class Stager:
         """The fewest stages to write down, so that every node runs where these cuts put it."""
         graph, order = self.work.model.graph, self.profile.nodes
         wanted = {n: int(np.searchsorted(starts, i, "right")) - 1 for i, n in enumerate(order)}
-        nodes = needed_nodes(graph, sizes_from_executor=False)
-        view = dependencies(graph).subgraph(nodes)
+        nodes, view = _running(graph)
         # What only the first stage needs stays there, and need not be mentioned.
         later = {node for node in nodes if wanted.get(node) and node not in self.recomputed}
         for node in reversed(nodes):
@@ -193,16 +195,25 @@ class Stager:
         return written
 
 
+def _running(graph: ir.Graph) -> tuple[list[ir.Node], nx.DiGraph[ir.Node]]:
+    """The nodes that some stage runs, in order, and how they depend on each other."""
+    from shardwright.graph.view import dependencies  # networkx is slow to import
+
+    nodes = needed_nodes(graph, sizes_from_executor=False)
+    view = dependencies(graph)
+    view.remove_nodes_from(set(graph).difference(nodes))
+    return nodes, view
+
+
 def _cheaper_to_recompute(work: Workload, profile: Profile) -> set[ir.Node]:
     """The nodes, such as a mask's, that a stage gets from the inputs faster than by a send."""
     seconds = dict(zip(profile.nodes, profile.seconds, strict=True))
     talking = {
         node for node, count in zip(profile.nodes, profile.collectives, strict=True) if count
     }
-    graph = work.model.graph
-    view = dependencies(graph).subgraph(needed_nodes(graph, sizes_from_executor=False))
+    nodes, view = _running(work.model.graph)
     cones: dict[ir.Node, frozenset[ir.Node]] = {}
-    for node in (node for node in graph if node in view):
+    for node in nodes:
         sources = list(view.predecessors(node))
         heavy = any(stored(v) is not None and nbytes(v) > 64 * SMALL for v in reads(node))
         if heavy or node in talking or is_random(node) or not all(s in cones for s in sources):
