@@ -98,13 +98,17 @@ class Drafter:
     def sequence(self) -> tuple[int, Size]:
         """The index and size of the first input's longest dimension after the batch.
 
-        A symbolic one comes before any that is static.
+        A symbolic one comes before any that is static, and features, which weights share, last.
         """
-        shape = next(filter(None, map(dims, self.work.model.graph.inputs)), ())
-        if len(shape) < 2:
+        first = next(filter(dims, self.work.model.graph.inputs), None)
+        if first is None or len(shape := dims(first) or ()) < 2:
             return 0, 1
-        lengths = self.work.numbers(shape)
-        index = max(range(1, len(shape)), key=lambda i: (not isinstance(shape[i], int), lengths[i]))
+        directions, lengths = self.work.directions, self.work.numbers(shape)
+        merits = [
+            (not isinstance(size, int), n > 1, -directions.weight_bytes(extent), n)
+            for size, n, extent in zip(shape, lengths, directions.extents(first), strict=True)
+        ]
+        index = max(range(1, len(shape)), key=merits.__getitem__)
         return index, shape[index]
 
     def meshes(self, devices: int) -> Iterator[Mesh]:

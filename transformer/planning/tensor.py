@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import highspy
@@ -28,6 +28,8 @@ _NOT_WORTH_IT = 0.02
 """The part of the weights that may stay whole, if that is faster, when they are to be divided."""
 _AS_GOOD = 0.9
 """An option that splits this part of what another does for each collective is as good as it."""
+_UNEVEN_SHARES = 1.15
+"""To spare collectives, uneven shares may leave a device this many times the least weights."""
 
 Bundle = tuple[Direction, ...]
 """One direction; or one with fewer shares than devices, and another that divides each further."""
@@ -43,6 +45,7 @@ class Option:
     saved: float
     """The bytes of weights that it takes off a device."""
     collectives: int
+    saved_if_even: float
 
 
 def is_matrix(value: ir.Value) -> bool:
@@ -102,7 +105,7 @@ class TensorSearch:
         transfers += [("all_gather", work.bytes(value)) for value in major.gathered]
         transfers += [("all_reduce", 0)] * 2 * len(major.exchanged)
         seconds += sum(link(kind, size, axis.size) for kind, size in transfers)
-        saved = 0.0
+        saved = saved_if_even = 0.0
         for weight in filter(is_matrix, major.weights):
             sharding = work.directions.sharding(weight, split)
             if sharding is None or not covers(sharding.dims):
@@ -111,7 +114,10 @@ class TensorSearch:
             # The larger shares go round the devices from layer to layer.
             mean = sum(held) / axis.size
             saved += nbytes(weight) - (mean + (held[-1] - mean) / count)
-        return Option(bundles, seconds * count, saved * count, len(transfers) * count)
+            saved_if_even += nbytes(weight) - mean
+        return Option(
+            bundles, seconds * count, saved * count, len(transfers) * count, saved_if_even * count
+        )
 
     def _gain(self, bundle: Bundle, split: Mapping[Extent, Layout], axis: Axis) -> float:
         """The seconds of arithmetic that the device with the largest shares is spared."""
@@ -156,7 +162,12 @@ class TensorSearch:
         most = sum(option.saved for option in _solve(options, [-o.saved for o in options]) or ())
         scale = 2 * sum(abs(option.seconds) for option in options) or 1
         costs = [option.collectives + option.seconds / scale for option in options]
-        chosen = _solve(options, costs, saving=most - _NOT_WORTH_IT * self.total) or []
+        saving = most - _NOT_WORTH_IT * self.total
+        # Six heads on four devices beat even shares inside each head, which must sum the scores.
+        credited = {replace(option, saved=option.saved_if_even): option for option in options}
+        chosen = [credited[option] for option in _solve([*credited], costs, saving) or ()]
+        if self.total - sum(o.saved for o in chosen) > _UNEVEN_SHARES * (self.total - most):
+            chosen = _solve(options, costs, saving) or []
         return _with_equals(chosen, options)
 
 
