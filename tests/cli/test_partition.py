@@ -138,6 +138,7 @@ def test_a_bad_file_gives_one_error_and_no_output(tmp_path, said):
         assert said in done.err
         assert "model.onnx" in done.err
         assert not (tmp_path / "out").exists()
+    assert shardwright("validate", path).code == 2
 
 
 def test_inputs_are_never_unpickled(model, tmp_path):

@@ -4,7 +4,7 @@ import os
 import tempfile
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shardwright as sw
@@ -33,6 +33,7 @@ def check(seed):
 
 
 @settings(max_examples=EXAMPLES)
+@example(914689)  # a sum that is deferred on one stage and read on the next
 @given(st.integers(0, 2**32))
 def test_a_random_graph_splits_any_way(seed):
     check(seed)

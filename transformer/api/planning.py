@@ -16,7 +16,7 @@ from shardwright.files import PathLike
 from shardwright.formats.plans import Plan, read_plan
 from shardwright.graph.nodes import all_values
 from shardwright.graph.values import mesh_of, sharding_of, stage_of
-from shardwright.sharding.mesh import Mesh
+from shardwright.sharding.mesh import MOST_DEVICES, Mesh
 from shardwright.sharding.sizes import symbol_name
 
 _HARDWARE = ("link", "device", "latency", "bandwidth", "flops")
@@ -52,8 +52,10 @@ def choose_plan(prepared: Prepared, options: SplitOptions, *, explain: bool = Fa
     for name in options:
         _check_choice("option", name, SplitOptions.__optional_keys__)
     devices, given = options.get("devices"), _given(prepared.model, options)
-    if devices is not None:
-        Mesh.of({"devices": devices})
+    if devices is not None and not (type(devices) is int and 1 <= devices <= MOST_DEVICES):
+        raise ShardwrightError(
+            f"--devices is {devices!r}. Give a whole number, at least 1. The limit is {MOST_DEVICES}."
+        )
     if given is not None and devices not in (None, given.mesh.size):
         raise ShardwrightError(
             f"--devices is {devices}, but the mesh {given.mesh} has {given.mesh.size}."

@@ -14,6 +14,7 @@ from shardwright.api.subjects import Function, Opened, Source, WeightsMissing, o
 from shardwright.dimensions import DimSizes, check_dims, parse_bytes
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.files import PathLike, staged
+from shardwright.formats.versions import require_runnable
 from shardwright.validation import evidence, health, policies
 from shardwright.validation.cases import Case, Cases
 from shardwright.validation.comparing import Tolerance
@@ -64,6 +65,8 @@ def validate(
             if not alone:
                 raise
             return Report(checks=[Check(health.DATA, False, str(problem).rstrip("."))])
+        if alone and isinstance(model, str | os.PathLike) and Path(model).is_file():
+            require_runnable(first.model)
         second = first if candidate is None else opened(candidate, seed, stack, first)
         check_dims(dims, first.signature.symbols)
         if second.subject.is_xla and not first.subject.is_xla and inputs is None:

@@ -38,8 +38,9 @@ class Extent:
         root = self
         while root.parent is not None:
             root = root.parent
-        if root is not self:
-            self.parent = root
+        member = self
+        while member.parent is not None:
+            member.parent, member = root, member.parent
         return root
 
     def leaves(self) -> Iterator[Extent]:
@@ -80,7 +81,7 @@ def unify(a: Extent, b: Extent, depth: int = 0) -> None:
     a, b = a.root(), b.root()
     if a is b:
         return
-    if not a.children or (b.children and a.kind == "product" and b.kind == "parts"):
+    if b.children and (not a.children or (a.kind == "product" and b.kind == "parts")):
         a, b = b, a
     if not b.children:
         _absorb(a, b)
