@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 import shardwright as sw
@@ -93,4 +94,5 @@ def main() -> None:
         for name in ("gpt2", "smollm2"):
             compare(name, real.path(name), scratch, rounds=5)
         path = large.build(scratch / "large" / "model.onnx", 3.5e9)
+        onnx.shape_inference.infer_shapes_path(path)  # extract_model needs the types that cross.
         compare("3.5 GB of MLPs", path, scratch, rounds=3)

@@ -54,7 +54,8 @@ def choose_plan(prepared: Prepared, options: SplitOptions, *, explain: bool = Fa
     devices, given = options.get("devices"), _given(prepared.model, options)
     if devices is not None and not (type(devices) is int and 1 <= devices <= MOST_DEVICES):
         raise ShardwrightError(
-            f"--devices is {devices!r}. Give a whole number, at least 1. The limit is {MOST_DEVICES}."
+            f"--devices is {devices!r}. Give a whole number, at least 1. "
+            f"The limit is {MOST_DEVICES}."
         )
     if given is not None and devices not in (None, given.mesh.size):
         raise ShardwrightError(
