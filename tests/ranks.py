@@ -1,4 +1,4 @@
-"""Starting processes under mpiexec, on the loopback interface only."""
+"""Starting processes: under limits, or under mpiexec on the loopback interface only."""
 
 import os
 import subprocess
@@ -27,3 +27,9 @@ def mpiexec(ranks, *command, timeout=120, cwd=None):
 def python_on_ranks(ranks, script, *arguments, **options):
     """Run Python source on that many ranks."""
     return mpiexec(ranks, sys.executable, "-c", script, *arguments, **options)
+
+
+def limited(limits, *command, cwd=None):
+    """Run a command under these options of `ulimit`."""
+    line = ["bash", "-c", f'ulimit {limits} && exec "$@"', "limited", *map(str, command)]
+    return subprocess.run(line, cwd=cwd, capture_output=True, text=True, check=False)

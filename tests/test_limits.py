@@ -1,13 +1,10 @@
 """Input past a stated limit is refused quickly, in little memory."""
 
-import resource
-import subprocess
-
 import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from tests.ranks import SHARDWRIGHT
+from tests.ranks import SHARDWRIGHT, limited
 from tests.support import parse
 
 RELU = "(float[n,4] x) => (float[n,4] y) { y = Relu(x) }"
@@ -59,12 +56,7 @@ CASES = {
 
 
 def capped(*line, cwd):
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
-        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-
-    words = [str(word) for word in (SHARDWRIGHT, *line)]
-    return subprocess.run(words, preexec_fn=cap, cwd=cwd, capture_output=True, text=True)
+    return limited("-d 2097152 -t 20", SHARDWRIGHT, *line, cwd=cwd)  # 2 GiB, 20 seconds
 
 
 @pytest.mark.parametrize("case", CASES)

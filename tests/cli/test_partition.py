@@ -1,7 +1,6 @@
 """`partition`, `run` and `inspect`, as a user calls them."""
 
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 
 import shardwright as sw
 from models import tiny
-from tests.ranks import SHARDWRIGHT
+from tests.ranks import SHARDWRIGHT, limited
 from tests.support import assert_close, parse, reference, shardwright
 
 MODEL = tiny.transformer()
@@ -179,12 +178,8 @@ def test_run_never_writes_over_what_it_reads(model, tmp_path):
 def test_a_full_disk_leaves_the_old_output(model, tmp_path):
     sw.partition(model, devices=3).save(tmp_path / "out")
     before = contents(tmp_path)
-    done = subprocess.run(
-        [SHARDWRIGHT, "partition", model, *BY_HAND, "-o", tmp_path / "out", "--force"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)),
-        capture_output=True,
-        text=True,
-        check=False,
+    done = limited(
+        "-f 50", SHARDWRIGHT, "partition", model, *BY_HAND, "-o", tmp_path / "out", "--force"
     )
     assert (done.returncode, done.stderr.startswith("error: cannot write")) == (2, True)
     assert contents(tmp_path) == before

@@ -220,3 +220,13 @@ def test_a_nameless_dimension_is_not_taken_for_one_with_a_like_name():
     )
     feeds = {"x": np.ones(3, np.float32), "u": np.ones(5, np.float32)}
     assert_same_when_split(model, feeds, mesh=TP, shard={"x": "tp"})
+
+
+@pytest.mark.parametrize("op", ["ReduceSum", "ReduceMean", "ReduceMax", "Softmax"])
+@pytest.mark.parametrize("second", ["m", "4"])
+def test_a_joined_dimension_whose_parts_run_out_of_rows_on_different_devices(op, second):
+    model = parse(f"""(float[n] a, float[{second}] b) => (float[k] y) {{
+        both = Concat<axis=0>(a, b)  y = {op}(both)
+    }}""")
+    sizes = [{"n": 1, "m": 4}, {"n": 4, "m": 1}]
+    assert_same_when_split(model, sizes=sizes, mesh={"tp": 3}, shard={"a": "tp", "b": "tp"})

@@ -71,7 +71,12 @@ def covers(layouts: tuple[Layout, ...]) -> bool:
 def disjoint(layouts: tuple[Layout, ...]) -> bool:
     """Whether every element has one owner along the layouts' axes, so a sum counts it once."""
     axes = axes_of(layouts)
-    return all(
+    # A device that holds a copied row gives up its whole partial result (see `Factor.owned`), so
+    # all parts must have their copies on the same devices.
+    symbolic = {
+        frozenset(f for f in block if f.axes and not f.static) for block in _blocks(layouts)
+    }
+    return len(symbolic) == 1 and all(
         {axis for factor in block for axis in factor.axes} == axes
         and all(_holders(group) == (1, 1) for group in entangled(block))
         for block in _blocks(layouts)
