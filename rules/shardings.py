@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 import onnx_ir as ir
 
 from shardwright.formats.annotations.translating import clear_annotations, require_annotations
-from shardwright.graph.nodes import all_graphs, all_values, operand
+from shardwright.graph.nodes import all_graphs, model_values, operand
 from shardwright.graph.origins import nested_nodes, nested_values
 from shardwright.graph.structure import graph_key
 from shardwright.graph.values import SHARDING, mesh_of, sharding_of, stage_of
@@ -32,7 +32,7 @@ def close_shardings(model: ir.Model) -> int | Declined:
     require_annotations(model)
     if mesh_of(model) is None:
         return decline("the model carries no shardings; `shardwright annotate` adds them")
-    before = {v: sharding_of(v) for graph in all_graphs(model) for v in all_values(graph)}
+    before = {v: sharding_of(v) for v in model_values(model)}
     calls: Calls = defaultdict(list)
     for graph in all_graphs(model):
         for node in graph:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 import onnx_ir as ir
 
 from shardwright.formats.stablehlo.dialects import REGIONS
-from shardwright.graph.nodes import Link, all_graphs, all_values, bodies
+from shardwright.graph.nodes import Link, all_graphs, bodies, model_values
 from shardwright.graph.values import REASON, SHARDING, Dims, dims, shape_of, sharding_of
 from shardwright.ops.factors import FactorRule, signature
 from shardwright.propagation.spreading import propagate
@@ -27,7 +27,7 @@ _DYNAMIC = sz.symbol("dynamic")
 
 def complete_shardings(program: ir.Model, whole: Collection[ir.Value] = ()) -> None:
     """Annotate what can be, in place, as `IMPLIED`. What is annotated stays, as does `whole`."""
-    values = [v for graph in all_graphs(program) for v in all_values(graph) if dims(v)]
+    values = [v for v in model_values(program) if dims(v)]
     before = {value: (value.shape, sharding_of(value)) for value in values}
     for value, (_, sharding) in before.items():
         # StableHLO does not say which dynamic sizes are equal. A wrong guess costs only a reshard.

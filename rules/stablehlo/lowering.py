@@ -10,7 +10,7 @@ from shardwright.formats.soundness import check_structure
 from shardwright.formats.stablehlo import dialects
 from shardwright.graph import editing
 from shardwright.graph.builder import Builder
-from shardwright.graph.nodes import all_graphs, all_values, stamp_versions
+from shardwright.graph.nodes import all_graphs, all_values, model_values, stamp_versions
 from shardwright.graph.shapes.inference import infer_node, infer_shapes
 from shardwright.graph.values import SHARDING, SMALL, Dim, mesh_of, ranked, sharding_of, stored
 from shardwright.rewriting.driver import apply_rules
@@ -141,7 +141,7 @@ def _finish(model: ir.Model) -> None:
     for key in (dialects.ATTRIBUTES, dialects.RESULT_ATTRIBUTES, dialects.MODULE_ATTRIBUTES):
         graph.meta.pop(key, None)
     graph.meta.pop(dialects.DECLARATIONS, None)
-    dtypes = {value.dtype for inner in all_graphs(model) for value in all_values(inner)}
+    dtypes = {value.dtype for value in model_values(model)}
     needs = [node.version or 0 for node in graph.all_nodes()]
     opset = max(dialects.OPSET, *needs, *(_TYPE_OPSETS.get(dtype, 0) for dtype in dtypes))
     model.opset_imports.clear()

@@ -13,7 +13,7 @@ from shardwright.api.partitioning import propagated
 from shardwright.api.planning import SplitOptions
 from shardwright.api.preparing import Prepared
 from shardwright.api.tracing import carried_back, traced_program
-from shardwright.graph.nodes import all_values
+from shardwright.graph.nodes import graph_values
 from shardwright.graph.values import (
     MESH,
     REASON,
@@ -43,16 +43,12 @@ def annotate(model: ModelLike, **options: Unpack[SplitOptions]) -> ir.Model:
     return carried_back(prepared.model, program) if program else prepared.model
 
 
-def _values(model: ir.Model) -> list[ir.Value]:
-    return [value for graph in model.graphs() for value in all_values(graph)]
-
-
 def _settle(prepared: Prepared) -> None:
     """Close the shardings that propagating again would change. The rest stay open to more axes.
 
     Once written, a derived sharding counts as much as a user's, and can win a conflict it had lost.
     """
-    values = _values(prepared.model)
+    values = list(graph_values(prepared.model.graph))
     while True:
         before = [(sharding_of(value), REASON in value.meta) for value in values]
         propagate(prepared.model.graph, prepared.rules)
@@ -91,7 +87,7 @@ class AnnotationSummary:
 
 def summarize_annotations(model: ir.Model) -> AnnotationSummary:
     """Count the annotations of a model that `annotate` returned."""
-    values = _values(model)
+    values = list(graph_values(model.graph))
     specs = {v: format_spec(s) for v in values if not (s := final_sharding(v)).is_whole}
     examples = {spec: value.name or "" for value, spec in reversed(specs.items())}
     weights = [value for value in values if stored(value) is not None]

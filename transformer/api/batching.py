@@ -14,7 +14,7 @@ from shardwright.api.models import ModelLike
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.graph.editing import remove_dead_code
 from shardwright.graph.names import Names, matching
-from shardwright.graph.nodes import all_graphs, all_values, is_random
+from shardwright.graph.nodes import is_random, model_values
 from shardwright.graph.shapes.inference import infer_shapes
 from shardwright.graph.values import dims
 from shardwright.rules.batching.signature import OLDEST_OPSET, Batched, add_batch
@@ -91,7 +91,7 @@ def _dimension(model: ir.Model, name: str | None) -> str:
     taken = {s for value in model.graph.inputs for size in dims(value) or () for s in symbols(size)}
     if name is not None and (name in taken or not name.strip()):
         raise ShardwrightError(f"the new dimension cannot be named {name!r}. Give an unused name.")
-    shapes = (value.shape or () for graph in all_graphs(model) for value in all_values(graph))
+    shapes = (value.shape or () for value in model_values(model))
     labels = {d.value for shape in shapes for d in shape if not isinstance(d, int)}
     return name or Names(taken | labels).fresh("batch")
 

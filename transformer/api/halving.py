@@ -12,7 +12,7 @@ from shardwright.api.models import load
 from shardwright.dimensions import DimSizes
 from shardwright.errors import ShardwrightError
 from shardwright.formats.onnx_reader import require_weights
-from shardwright.graph.nodes import all_graphs, all_values
+from shardwright.graph.nodes import model_values
 from shardwright.graph.shapes.inference import infer_shapes
 from shardwright.rules.float16.choosing import half_operands, named_nodes
 from shardwright.rules.float16.constants import Misfit, clamp, misfits
@@ -78,7 +78,7 @@ def halve(
         clamp(misfit)
         record.clamped.append(Clamped(misfit.value.name, misfit.extreme, misfit.clamped or 0))
     outside.update((m.value, m.extreme) for m in set(found) - set(clamps))
-    for value in (v for graph in all_graphs(model) for v in all_values(graph) if v in outside):
+    for value in (v for v in model_values(model) if v in outside):
         how = "reaches" if abs(outside[value]) > 1 else "is at most"
         for node in filter(None, (value.producer(), *value.consumers())):
             reasons.setdefault(node, f"{value.name!r} {how} {outside[value]:.3g}")
@@ -133,7 +133,7 @@ def _try(
     from shardwright.validation.comparing import Tolerance, compare
 
     trial = load(model)
-    values = ([v for graph in all_graphs(m) for v in all_values(graph)] for m in (model, trial))
+    values = (list(model_values(m)) for m in (model, trial))
     copies = dict(zip(*values, strict=True))
     for misfit in clamps:
         clamp(Misfit(copies[misfit.value], misfit.extreme, misfit.clamped))

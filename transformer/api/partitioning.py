@@ -13,7 +13,7 @@ from shardwright.formats.onnx_reader import SOURCE_FILES, require_weights
 from shardwright.formats.plans import Plan
 from shardwright.formats.versions import require_runnable
 from shardwright.graph.liveness import needed_nodes
-from shardwright.graph.nodes import all_values
+from shardwright.graph.nodes import graph_values
 from shardwright.graph.values import final_sharding
 from shardwright.partitioning.folder import Folder, assemble, write_folder
 from shardwright.partitioning.scheduling import schedule
@@ -72,7 +72,7 @@ def partition(model: ModelLike, **options: Unpack[SplitOptions]) -> Partition:
     require_weights(prepared.model)
     require_runnable(prepared.model)
     nodes = list(prepared.rules)
-    values = (value for each in prepared.model.graphs() for value in all_values(each))
+    values = graph_values(prepared.model.graph)
     if any(any(final_sharding(value).dims) for value in values):
         choices = decide(with_bodies(prepared.rules), prepared.sizes)
     else:

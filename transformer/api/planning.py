@@ -14,7 +14,7 @@ from shardwright.dimensions import DimSizes, parse_bytes
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.files import PathLike
 from shardwright.formats.plans import Plan, read_plan
-from shardwright.graph.nodes import all_values
+from shardwright.graph.nodes import graph_values
 from shardwright.graph.values import mesh_of, sharding_of, stage_of
 from shardwright.sharding.mesh import MOST_DEVICES, Mesh
 from shardwright.sharding.sizes import symbol_name
@@ -117,7 +117,7 @@ def _check_choice(what: str, name: str | None, known: Collection[str]) -> None:
 
 def _annotated(model: ir.Model, given: Plan) -> bool:
     """Whether there is more than a bare mesh."""
-    values = (value for graph in model.graphs() for value in all_values(graph))
+    values = graph_values(model.graph)
     carried = any(map(sharding_of, values)) or any(stage_of(n) is not None for n in model.graph)
     return bool(given.shard or carried)
 

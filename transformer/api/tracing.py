@@ -15,7 +15,7 @@ from shardwright.formats.soundness import check_structure
 from shardwright.formats.stablehlo import sniffing
 from shardwright.formats.stablehlo.dialects import is_stablehlo
 from shardwright.graph.names import Names
-from shardwright.graph.nodes import all_graphs, all_values
+from shardwright.graph.nodes import all_graphs, model_values
 from shardwright.graph.origins import nested_nodes, nested_values
 from shardwright.graph.values import MESH, SHARDING, dims, sharding_of, stage_of
 from shardwright.rewriting.scopes import callers_first
@@ -24,10 +24,6 @@ from shardwright.sharding.tensor import Sharding
 
 _ORIGINAL = "shardwright.original"
 """In the `meta` of a function's graph: the name of the function that it is a copy of."""
-
-
-def _values(model: ir.Model) -> list[ir.Value]:
-    return [value for graph in all_graphs(model) for value in all_values(graph)]
 
 
 def traced_program(source: ModelLike) -> ir.Model | None:
@@ -40,7 +36,7 @@ def traced_program(source: ModelLike) -> ir.Model | None:
         return None
     program = load(source)
     _copy_for_each_call(program)
-    for number, value in enumerate(_values(program)):
+    for number, value in enumerate(model_values(program)):
         value.meta[SOURCE] = number
     return program
 
@@ -52,9 +48,9 @@ def carried_back(lowered: ir.Model, program: ir.Model) -> ir.Model:
     if any(stage_of(node) is not None for node in lowered.graph):
         return lowered
     fit_to_mesh(program, lowered.graph.meta[MESH])
-    values, whole = _values(program), set()
+    values, whole = list(model_values(program)), set()
     found: defaultdict[int, set[Sharding | None]] = defaultdict(set)
-    for value in _values(lowered):
+    for value in model_values(lowered):
         if (number := value.meta.get(SOURCE)) is not None:
             found[number].add(sharding_of(value))
     for value in values:

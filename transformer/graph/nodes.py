@@ -146,6 +146,16 @@ def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
         yield from node.outputs
 
 
+def graph_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """The values of a graph and of all its subgraphs."""
+    return (value for each in (graph, *graph.subgraphs()) for value in all_values(each))
+
+
+def model_values(model: ir.Model) -> Iterator[ir.Value]:
+    """The values of `all_graphs`, so those of the functions too."""
+    return (value for graph in all_graphs(model) for value in all_values(graph))
+
+
 def stamp_versions(model: ir.Model) -> None:
     """Record on every node the opset that it follows."""
     scopes = [(model.graph, model.opset_imports)]

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from msgspec import Struct
 
 from shardwright.graph.names import weight_aliases
-from shardwright.graph.nodes import all_graphs, all_values
+from shardwright.graph.nodes import all_graphs, graph_values
 from shardwright.graph.values import SMALL, describe, mesh_of, nbytes, sharding_of, stored
 from shardwright.manifest import WrittenSize, write_size
 from shardwright.ops.factors import FactorRule
@@ -67,7 +67,7 @@ def overview(
     """The summary of `source`, given its prepared form `model` and that form's rules."""
     ops = Counter(node.op_type for graph in all_graphs(source) for node in graph)
     aliases = weight_aliases(model.graph)
-    constants = [v for graph in model.graphs() for v in all_values(graph) if stored(v) is not None]
+    constants = [v for v in graph_values(model.graph) if stored(v) is not None]
     weights = {
         value: None for value in constants if value.is_initializer() or nbytes(value) > SMALL
     }

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from shardwright.errors import Infeasible
 from shardwright.formats.plans import Forecast, Plan
-from shardwright.graph.nodes import all_values
+from shardwright.graph.nodes import graph_values
 from shardwright.graph.values import REASON, final_sharding, nbytes, sharding_of, stage_of
 from shardwright.planning import spelling
 from shardwright.planning.drafting import DATA_AXIS, Draft, Drafter, Goal, tensor_axis_of
@@ -201,7 +201,7 @@ def _settled_by(given: Plan, work: Workload) -> tuple[set[ir.Value], list[int]]:
     """The values whose shardings the user's plan settles, and the node where each stage starts."""
     tensor_axis, fixed = tensor_axis_of(given), set()
     with work.trying(given):
-        for value in (v for graph in work.model.graphs() for v in all_values(graph)):
+        for value in graph_values(work.model.graph):
             annotated = sharding_of(value) is not None and REASON not in value.meta
             if annotated or any(axis.name == tensor_axis for axis in final_sharding(value).axes):
                 fixed.add(value)

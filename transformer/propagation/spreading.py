@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import onnx_ir as ir
 
-from shardwright.graph.nodes import all_values
+from shardwright.graph.nodes import graph_values
 from shardwright.graph.values import REASON, SHARDING, SMALL, dims, nbytes, sharding_of, stored
 from shardwright.ops.factors import Entries, FactorRule, Label, Layouts, labels_of
 from shardwright.propagation.bodies import Rules, with_bodies
@@ -59,7 +59,7 @@ class _Propagation:
     def __init__(self, graph: ir.Graph, rules: Rules, barred: Barred) -> None:
         self.rules, self.barred = rules, barred
         self.nodes = list(rules)
-        values = (value for each in (graph, *graph.subgraphs()) for value in all_values(each))
+        values = graph_values(graph)
         self.given = {value: s for value in values if (s := sharding_of(value)) is not None}
         self.state = dict(self.given)
         self.pending: list[int] = []
@@ -173,7 +173,7 @@ def propagate(graph: ir.Graph, rules: Rules) -> None:
 
 def close(graph: ir.Graph) -> None:
     """Make every sharding final: what is still open or missing stays as it is, or whole."""
-    for value in (v for each in (graph, *graph.subgraphs()) for v in all_values(each)):
+    for value in graph_values(graph):
         if (sharding := sharding_of(value)) is not None:
             value.meta[SHARDING] = sharding.closed()
         elif (sizes := dims(value)) is not None:

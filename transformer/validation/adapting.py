@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from shardwright.formats.onnx_reader import replace_tensors, tensors
-from shardwright.graph.nodes import all_graphs, all_values, bodies, is_random
+from shardwright.graph.nodes import bodies, is_random, model_values
 
 Seeds = Callable[[ir.Node], int]
 
@@ -61,7 +61,7 @@ def set_seeds(model: ir.Model, seeds: Seeds) -> None:
 
 def widen_bfloat16(model: ir.Model, loads: Callable[[], bool]) -> bool:
     """Put float32 for bfloat16, unless the model `loads` as it is. True if that changed it."""
-    values = [value for graph in all_graphs(model) for value in all_values(graph)]
+    values = list(model_values(model))
     typed = [value for value in values if value.dtype == _BFLOAT16]
     makers = [
         (node, name)

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError
-from shardwright.graph.nodes import all_graphs, all_values
+from shardwright.graph.nodes import model_values
 from shardwright.graph.shapes.inference import infer_shapes
 from shardwright.graph.values import MESH, SHARDING, STAGE, Dims, dims
 from shardwright.sharding import sizes as sz
@@ -99,7 +99,7 @@ def _shapes(model: ir.Model) -> dict[ir.Value, Dims | None]:
     """Inferred on a copy, since loading leaves a model's declared shapes as they are."""
     copy = model.clone()
     infer_shapes(copy)
-    ours, theirs = ([v for g in all_graphs(m) for v in all_values(g)] for m in (model, copy))
+    ours, theirs = (list(model_values(m)) for m in (model, copy))
     return dict(zip(ours, map(dims, theirs), strict=True))
 
 
