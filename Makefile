@@ -38,5 +38,7 @@ lint: setup
 test-real: setup .venv/peers
 	$(BIN)/python -m pytest -q -m real
 
+# The peers were installed with their bytecode, so ours is compiled too.
 bench: setup .venv/peers
+	$(BIN)/python -m compileall -q build/__editable__*
 	$(BIN)/python -m benchmarks $(ROWS)

@@ -1,17 +1,23 @@
 """The contenders of the `running` rows, each run in processes of its own.
 
-    python -m benchmarks._runners NAME PATH TOKENS PAST
+    python -m benchmarks._runners NAME PATH TOKENS PAST SIGNALS
 
-prints the median seconds of a call. The peers build the layers of `models.tiny.transformer` at the
-sizes below, with Megatron's split.
+prints the median seconds of a call in each turn that it is given. A contender is a generator that
+yields after each call. The peers build the layers of `models.tiny.transformer` at the sizes below,
+with Megatron's split. Given a past, the contenders on onnxruntime generate: the cache grows by a
+token a call. XLA's and DTensor's keeps its size, since each new shape would have them compile or
+plan again.
 """
 
 from __future__ import annotations
 
+import atexit
+import itertools
 import os
 import statistics
 import sys
 import time
+from functools import partial
 
 import numpy as np
 
@@ -25,22 +31,45 @@ def normal(*shape: int) -> np.ndarray:
 
 
 def feeds(session, tokens: int, past: int) -> dict[str, np.ndarray]:
-    caches = [port.name for port in session.get_inputs() if port.name.startswith("past")]
+    caches = [port for port in session.get_inputs() if port.name.startswith("past")]
     return {
         "input_ids": RNG.integers(0, VOCABULARY, (1, tokens)),
         "attention_mask": np.ones((1, past + tokens), np.int64),
-        **{name: normal(1, HEADS, past, HEAD) for name in caches},
+        **{port.name: normal(1, port.shape[1], past, HEAD) for port in caches},
     }
 
 
-def unsplit(path: str, tokens: int, past: int):
+def lengthen(inputs: dict[str, np.ndarray], tokens: int) -> None:
+    inputs["attention_mask"] = np.ones((1, inputs["attention_mask"].size + tokens), np.int64)
+
+
+def repeating(step):
+    return lambda: (step() for _ in itertools.count())
+
+
+def one_thread(model: str | bytes):
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
-    session = ort.InferenceSession(path, options)
-    inputs = feeds(session, tokens, past)
-    return lambda: session.run(None, inputs)
+    return ort.InferenceSession(model, options)
+
+
+def unsplit(path: str, tokens: int, past: int):
+    session = one_thread(path)
+    first = feeds(session, tokens, past)
+    caches = [name for name in first if name.startswith("past")]
+
+    def calls():
+        inputs = dict(first)
+        while True:
+            _, *presents = session.run(None, inputs)
+            if past:
+                inputs.update(zip(caches, presents, strict=True))
+                lengthen(inputs, tokens)
+            yield
+
+    return calls
 
 
 def ours(path: str, tokens: int, past: int):
@@ -50,18 +79,19 @@ def ours(path: str, tokens: int, past: int):
     if session.rank:
         session.serve()
         sys.exit()
-    inputs = feeds(session, tokens, past)
+    first = feeds(session, tokens, past)
     if not past:
-        return lambda: session.run(None, inputs)
-    request = session.request()  # Its cache grows by a token a call, where the peers' stays.
+        return repeating(lambda: session.run(None, first))
 
-    def step():
-        request.run(None, inputs)
-        for name in request.carry.values():
-            inputs.pop(name, None)
-        inputs["attention_mask"] = np.ones((1, inputs["attention_mask"].size + tokens), np.int64)
+    def calls():
+        with session.request() as request:
+            request.run(None, first)
+            inputs = {name: first[name] for name in ("input_ids", "attention_mask")}
+            while True:
+                lengthen(inputs, tokens)
+                yield request.run(None, inputs)
 
-    return step
+    return calls
 
 
 _ATTENTION = """(float[1,s,768] x, float[1,s,768] y, float[1,6,p,64] pk, float[1,6,p,64] pv)
@@ -84,19 +114,39 @@ _MLP = """(float[1,s,768] x, float[1,s,768] y) => (float[1,s,768] r, float[1,s,7
 }"""
 
 
-def by_hand(_: str, tokens: int, past: int):
+def _block(text: str, **shapes: tuple[int, ...]):
     import onnx
-    import onnxruntime as ort
+
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> block {text}')
+    for name, shape in shapes.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(normal(*shape), name))
+    return one_thread(model.SerializeToString())
+
+
+def products(_: str, tokens: int, __: int):
+    """The hardware's limit: each rank multiplies by its half of the weights, and does no more."""
     from mpi4py import MPI
 
-    def block(text: str, **shapes: tuple[int, ...]):
-        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> block {text}')
-        for name, shape in {"g": (WIDTH,), "b": (WIDTH,), **shapes}.items():
-            model.graph.initializer.append(onnx.numpy_helper.from_array(normal(*shape), name))
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = 1
-        return ort.InferenceSession(model.SerializeToString(), options)
+    widths = [WIDTH // 2, WIDTH // 2, 2 * WIDTH] * LAYERS
+    shapes = [shape for n in widths for shape in ((WIDTH, n), (n, WIDTH))]
+    nodes = " ".join(f"x{i + 1} = MatMul(x{i}, w{i})" for i in range(len(shapes)))
+    session = _block(
+        f"(float[s,{WIDTH}] x0) => (float[s,{WIDTH}] x{len(shapes)}) {{ {nodes} }}",
+        **{f"w{i}": shape for i, shape in enumerate(shapes)},
+    )
+    inputs = {"x0": normal(tokens, WIDTH)}
 
+    def step():
+        session.run(None, inputs)
+        MPI.COMM_WORLD.Barrier()
+
+    return repeating(step)
+
+
+def by_hand(_: str, tokens: int, past: int):
+    from mpi4py import MPI
+
+    block = partial(_block, g=(WIDTH,), b=(WIDTH,))
     half, wide = (WIDTH, WIDTH // 2), (WIDTH, 2 * WIDTH)
     layers = [
         (
@@ -108,17 +158,21 @@ def by_hand(_: str, tokens: int, past: int):
     ]
     start = normal(1, tokens, WIDTH)
 
-    def step():
-        x = y = start
-        for attention, mlp, cache in layers:
-            for session, extra in ((attention, cache), (mlp, {})):
-                x, y, *_ = session.run(None, {"x": x, "y": y, **extra})
+    def calls():
+        blocks = [pair for a, mlp, cache in layers for pair in ((a, dict(cache)), (mlp, {}))]
+        while True:
+            x = y = start
+            for session, cache in blocks:
+                x, y, *presents = session.run(None, {"x": x, "y": y, **cache})
+                if past:
+                    cache.update(zip(cache, presents, strict=True))
                 MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, y)
+            yield
 
-    return step
+    return calls
 
 
-def _layer(xp, x, weights, cache, norm, softmax, gelu, whole=lambda partial: partial):
+def _layer(xp, x, weights, cache, norm, softmax, gelu, whole=lambda part: part):
     """One layer in the operations that JAX and PyTorch share."""
     q, k, v, out, up, down = weights
     h = norm(x)
@@ -162,7 +216,7 @@ def xla(_: str, tokens: int, past: int):
         return x, caches
 
     layers, x = _split_weights(put, past), normal(1, tokens, WIDTH)
-    return lambda: jax.block_until_ready(model(x, layers))
+    return repeating(lambda: jax.block_until_ready(model(x, layers)))
 
 
 def dtensor(path: str, tokens: int, past: int):
@@ -177,6 +231,7 @@ def dtensor(path: str, tokens: int, past: int):
     torch.distributed.init_process_group(
         "gloo", store, rank=int(os.environ["PMI_RANK"]), world_size=2
     )
+    atexit.register(torch.distributed.destroy_process_group)
     mesh = init_device_mesh("cpu", (2,))
     layers = _split_weights(
         lambda a, d: distribute_tensor(torch.from_numpy(a), mesh, [Shard(d)]), past
@@ -186,7 +241,7 @@ def dtensor(path: str, tokens: int, past: int):
         lambda x: functional.layer_norm(x, [WIDTH]),
         lambda x: x.softmax(-1),
         functional.gelu,
-        lambda partial: partial.redistribute(mesh, [Replicate()]),
+        lambda part: part.redistribute(mesh, [Replicate()]),
     )
 
     def step():
@@ -195,15 +250,19 @@ def dtensor(path: str, tokens: int, past: int):
             x, _ = _layer(torch, x, weights, cache, *parts)
         return x.to_local().sum()
 
-    return step
+    return repeating(step)
+
+
+def take_turns(calls, count: int, signals: str) -> None:
+    """For each byte on this rank's pipe, time a series of calls. Between turns, use no core."""
+    rank = os.environ.get("PMI_RANK", "0")
+    with open(f"{signals}.{rank}", "rb", buffering=0) as pipe:
+        while pipe.read(1):
+            ends = [time.perf_counter() for _ in itertools.islice(calls(), count + 2)]
+            if rank == "0":
+                print(statistics.median(np.diff(ends[1:])), flush=True)
 
 
 if __name__ == "__main__":
-    name, path, tokens, past = sys.argv[1:]
-    call, times = globals()[name](path, int(tokens), int(past)), []
-    for _ in range(40 if tokens == "1" else 13):
-        began = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - began)
-    if os.environ.get("PMI_RANK", "0") == "0":
-        print(statistics.median(times[3:]))
+    name, path, tokens, past, signals = sys.argv[1:]
+    take_turns(globals()[name](path, int(tokens), int(past)), 16 if int(past) else 3, signals)

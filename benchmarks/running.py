@@ -2,24 +2,49 @@
 
 from __future__ import annotations
 
+import os
+import subprocess
 import sys
 import tempfile
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import shardwright as sw
 from benchmarks import _runners as sizes
-from benchmarks.harness import MPIEXEC, Measured, command, race, self_timed
+from benchmarks.harness import ENVIRONMENT, MPIEXEC, Measured, race
 from models import real, tiny
 
 
-def timed(name: str, path: Path, tokens: int, past: int, *, ranks: bool) -> Measured:
+@contextmanager
+def started(*arguments: object, ranks: bool) -> Iterator[Callable[[], Measured]]:
+    """A contender that stays loaded, as a function that gives it one turn.
+
+    The speed of memory drifts within seconds on a shared machine, so turns must be short.
+    """
     launcher = [*MPIEXEC, "-n", 2] if ranks else []
-    line = [*launcher, sys.executable, "-m", "benchmarks._runners", name, path, tokens, past]
-    return self_timed(command(*line))
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        line = [*launcher, sys.executable, "-m", "benchmarks._runners", *arguments, f"{scratch}/go"]
+        paths = [f"{scratch}/go.{rank}" for rank in range(1 + ranks)]
+        for path in paths:
+            os.mkfifo(path)
+        process = stack.enter_context(
+            subprocess.Popen([*map(str, line)], env=ENVIRONMENT, stdout=subprocess.PIPE)
+        )
+        pipes = [stack.enter_context(open(path, "r+b", buffering=0)) for path in paths]
+
+        def turn() -> Measured:
+            for pipe in pipes:
+                pipe.write(b".")
+            return Measured(float(process.stdout.readline()))
+
+        turn()
+        yield turn
 
 
-def compare(title: str, model: Path, folder: Path, tokens: int, past: int, *, peers: bool) -> None:
+def compare(
+    title: str, model: Path, folder: Path, tokens: int, past: int, *, peers: bool = False
+) -> None:
     sw.partition(model, devices=2).save(folder)
     contenders = {
         "shardwright, two MPI ranks": ("ours", folder, True),
@@ -28,19 +53,22 @@ def compare(title: str, model: Path, folder: Path, tokens: int, past: int, *, pe
     }
     if peers:
         contenders["split by hand, two MPI ranks"] = ("by_hand", folder, True)
+        contenders["the weights' products alone"] = ("products", folder, True)
         contenders["XLA SPMD, two devices"] = ("xla", folder, False)
         contenders["PyTorch DTensor, two processes"] = ("dtensor", folder, True)
-    runs = {
-        label: partial(timed, name, path, tokens, past, ranks=ranks)
-        for label, (name, path, ranks) in contenders.items()
-    }
-    race(title, runs, rounds=3)
+    with ExitStack() as stack:
+        turns = {
+            label: stack.enter_context(started(name, path, tokens, past, ranks=ranks))
+            for label, (name, path, ranks) in contenders.items()
+        }
+        race(title, turns, rounds=21)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model, folder = Path(scratch, "model.onnx"), Path(scratch, "out")
-        compare("GPT-2, 128 tokens", real.path("gpt2"), folder, 128, 0, peers=False)
+        compare("GPT-2, 128 tokens", real.path("gpt2"), folder, 128, 0)
+        compare("SmolLM2, one token after 128", real.path("smollm2-cache"), folder, 1, 128)
         for tokens, past, title in ((128, 0, "128 tokens"), (1, 128, "one token after 128")):
             shape = sizes.LAYERS, sizes.WIDTH, sizes.HEADS
             built = tiny.transformer(*shape, vocabulary=sizes.VOCABULARY, cache=bool(past))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -38,12 +39,16 @@ def main() -> None:
         np.savez(inputs, **tiny.tokens(1, 16))
         for name in ("bert", "gpt2", "smollm2"):
             sw.partition(model := real.path(name), devices=2).save(folder)
-            ranks = [*MPIEXEC, "-n", 2, sys.executable, "-c", OURS, folder, inputs]
+            api = [sys.executable, "-c", OURS, folder, inputs]
+            cli = [SHARDWRIGHT, "run", folder, "--inputs", inputs]
             race(
                 f"Opening {name} and answering once",
                 {
-                    "onnxruntime unsplit": lambda model=model: python(STOCK, model, inputs),
-                    "shardwright, two MPI ranks": lambda ranks=ranks: command(*ranks),
-                    "shardwright, two threads": lambda: python(OURS, folder, inputs),
+                    "onnxruntime unsplit": partial(python, STOCK, model, inputs),
+                    "Session, two MPI ranks": partial(command, *MPIEXEC, "-n", 2, *api),
+                    "Session, two threads": partial(command, *api),
+                    "run, two MPI ranks": partial(command, *MPIEXEC, "-n", 2, *cli),
+                    "run, two threads": partial(command, *cli),
                 },
+                rounds=11,
             )
