@@ -18,6 +18,7 @@ import statistics
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -256,7 +257,7 @@ def dtensor(path: str, tokens: int, past: int):
 def take_turns(calls, count: int, signals: str) -> None:
     """For each byte on this rank's pipe, time a series of calls. Between turns, use no core."""
     rank = os.environ.get("PMI_RANK", "0")
-    with open(f"{signals}.{rank}", "rb", buffering=0) as pipe:
+    with Path(f"{signals}.{rank}").open("rb", buffering=0) as pipe:
         while pipe.read(1):
             ends = [time.perf_counter() for _ in itertools.islice(calls(), count + 2)]
             if rank == "0":

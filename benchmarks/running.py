@@ -25,13 +25,13 @@ def started(*arguments: object, ranks: bool) -> Iterator[Callable[[], Measured]]
     launcher = [*MPIEXEC, "-n", 2] if ranks else []
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         line = [*launcher, sys.executable, "-m", "benchmarks._runners", *arguments, f"{scratch}/go"]
-        paths = [f"{scratch}/go.{rank}" for rank in range(1 + ranks)]
+        paths = [Path(scratch, f"go.{rank}") for rank in range(1 + ranks)]
         for path in paths:
             os.mkfifo(path)
         process = stack.enter_context(
             subprocess.Popen([*map(str, line)], env=ENVIRONMENT, stdout=subprocess.PIPE)
         )
-        pipes = [stack.enter_context(open(path, "r+b", buffering=0)) for path in paths]
+        pipes = [stack.enter_context(path.open("r+b", buffering=0)) for path in paths]
 
         def turn() -> Measured:
             for pipe in pipes:

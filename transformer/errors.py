@@ -1,6 +1,5 @@
 """The errors that a user can cause."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -18,6 +17,8 @@ class Infeasible(ShardwrightError):
 
 def nearest(name: str, names: Iterable[str]) -> str:
     """A sentence that offers the names most like a mistyped one."""
+    import difflib
+
     known = list(dict.fromkeys(names))
     if close := difflib.get_close_matches(name, known, n=3, cutoff=0.5):
         return f"Did you mean {' or '.join(map(repr, close))}?"

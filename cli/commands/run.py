@@ -1,5 +1,6 @@
 """`shardwright run`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -29,6 +30,8 @@ def command(
     json: Json = False,
 ) -> None:
     """Run a model or a partition folder. Under mpiexec, each rank is one device."""
+    # Nothing here calls BLAS, whose new threads would spin on the cores of the other ranks.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from shardwright.api.running import run
     from shardwright.arrays import write_arrays
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -20,14 +20,28 @@ from shardwright.sharding.tensor import Sharding
 Sizes = tuple[tuple[str, int], ...]
 """A call's bindings, hashable."""
 
-_COMBINERS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "product": np.multiply}
+_COMBINERS: dict[str, Callable[..., Array]] = {
+    "sum": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "product": np.multiply,
+}
 _SCATTER_FROM = 1 << 16
 """Bytes from which more than two devices each reduce a part, rather than each all of it."""
 
 
-@lru_cache(maxsize=4096)
 def bound(sharding: Sharding, sizes: Sizes) -> Dims:
     """A sharding's layouts on one call."""
+    return sharding.dims if _is_static(sharding) else _bound(sharding, sizes)
+
+
+@lru_cache(maxsize=4096)
+def _is_static(sharding: Sharding) -> bool:
+    return all(factor.static for layout in sharding.dims for factor in layout.factors)
+
+
+@lru_cache(maxsize=4096)
+def _bound(sharding: Sharding, sizes: Sizes) -> Dims:
     dims = sharding.bind(dict(sizes)).dims
     # Whether explicit shares of a symbolic size cover it shows only once the size is known.
     explicit = any(f.shares and not f.static for layout in sharding.dims for f in layout.factors)
@@ -78,6 +92,7 @@ class Participant:
         self.source = manifest.values[collective.operand].sharding(mesh)
         self.target = manifest.values[collective.result].sharding(mesh)
         self.is_half = manifest.values[collective.result].type == "tensor(float16)"
+        self.combine = _COMBINERS[self.source.combiner]
         self.group = mesh.group(device, collective.axes)
         self.peers = [other for other in self.group if other != device]
         self.sends = not collective.stages or self.group[collective.stages[0]] == device
@@ -91,14 +106,13 @@ class Participant:
         if self.collective.stages:
             return self._send(value, link, *self.collective.stages)
         if self.collective.kind == "all_reduce":
-            return self._rounded(self._all_reduce(value, link))
-        source, target = bound(self.source, sizes), bound(self.target, sizes)
-        if self.collective.kind == "reduce_scatter":
-            return self._rounded(self._reduce_scatter(value, source, target, link))
-        return self._redistribute(value, source, target, link)
-
-    def _rounded(self, total: Array) -> Array:
-        """Partial results in float16 come as float32, and are rounded once."""
+            total = self._all_reduce(value, link)
+        else:
+            source, target = bound(self.source, sizes), bound(self.target, sizes)
+            if self.collective.kind != "reduce_scatter":
+                return self._redistribute(value, source, target, link)
+            total = self._reduce_scatter(value, source, target, link)
+        # Partial results in float16 come as float32, and are rounded once.
         return total.astype(np.float16, copy=False) if self.is_half else total
 
     def _send(self, value: Any, link: Communicator, sender: int, receiver: int | None) -> Any:
@@ -111,12 +125,13 @@ class Participant:
     def _combined(self, own: Array, outgoing: Mapping[int, Array], link: Communicator) -> Array:
         expected = dict.fromkeys(self.peers, (own.shape, own.dtype))
         parts = {**link.exchange(outgoing, expected), self.device: own}
-        first, second, *rest = (parts[device] for device in self.group)
-        combine = _COMBINERS[self.source.combiner]
+        first, second, *rest = map(parts.get, self.group)
+        if not rest:
+            return np.asarray(self.combine(first, second))
         total = np.empty(own.shape, np.float32 if own.dtype == np.float16 else own.dtype)
-        combine(first, second, out=total, dtype=total.dtype)
+        self.combine(first, second, out=total, dtype=total.dtype)
         for part in rest:
-            combine(total, part, out=total)
+            self.combine(total, part, out=total)
         return total.astype(own.dtype, copy=False)
 
     def _all_reduce(self, value: Array, link: Communicator) -> Array:

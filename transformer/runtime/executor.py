@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from shardwright.runtime.collectives import Participant, Sizes
 from shardwright.runtime.segments import Engine, Runner, check_files, complaint, open_segment
 from shardwright.runtime.transport import Call, Communicator, Results
 from shardwright.sharding.mesh import Mesh
-from shardwright.sharding.sizes import evaluate
+from shardwright.sharding.sizes import evaluate, symbols
 
 Values = dict[str, Any]
 Action = Callable[[Values, Sizes, Communicator], None]
@@ -45,7 +45,7 @@ class Executor:
         program = manifest.devices[device]
         files = [step.file for step in mf.flattened(program.steps) if isinstance(step, mf.Segment)]
         check_files(self._home, files, mf.stamp(manifest.identity, device, mf.WEIGHTS))
-        self._sizes = lru_cache(maxsize=64)(lambda sizes: _size_inputs(program, dict(sizes)))
+        self._sizes = {name: _size_input(sizes) for name, sizes in program.sizes.items()}
         self._main = self._block(program.steps, {port.value for port in manifest.outputs})
         self._kept: dict[int, Values] = {}
 
@@ -54,7 +54,8 @@ class Executor:
         for request in call.forget:
             self._kept.pop(request, None)
         sizes = tuple(call.bindings.items())
-        values = {**self._sizes(sizes), **self._kept.pop(call.request, {}), **call.inputs}
+        values = {name: array(call.bindings) for name, array in self._sizes.items()}
+        values |= self._kept.pop(call.request, {}) | call.inputs
         try:
             with np.errstate(all="ignore"):
                 self._main(values, sizes, communicator)
@@ -76,9 +77,10 @@ class Executor:
         done: list[list[str]] = [[] for _ in steps]
         for name in made.difference(needed):
             done[last[name]].append(name)
+        schedule = list(zip(actions, done, strict=True))
 
         def run(values: Values, sizes: Sizes, link: Communicator) -> None:
-            for action, names in zip(actions, done, strict=True):
+            for action, names in schedule:
                 action(values, sizes, link)
                 for name in names:
                     values.pop(name, None)
@@ -169,13 +171,15 @@ class Executor:
         return run
 
 
-def _size_inputs(program: mf.Device, bindings: dict[str, int]) -> Values:
-    def number(size: int | str) -> int:
-        return evaluate(mf.read_size(size), bindings)
+def _size_input(written: int | str | tuple[int | str, ...]) -> Callable[[Mapping[str, int]], Any]:
+    """A size or a vector of sizes as an array, worked out again only if its own symbols change."""
+    sizes = [*map(mf.read_size, written if isinstance(written, tuple) else [written])]
+    names = [name for size in sizes for name in symbols(size)]
 
-    return {
-        name: np.array(
-            [*map(number, sizes)] if isinstance(sizes, tuple) else number(sizes), np.int64
-        )
-        for name, sizes in program.sizes.items()
-    }
+    @lru_cache(maxsize=64)
+    def array(*numbers: int | None) -> Any:
+        given = {name: n for name, n in zip(names, numbers, strict=True) if n is not None}
+        vector = [evaluate(size, given) for size in sizes]
+        return np.array(vector if isinstance(written, tuple) else vector[0], np.int64)
+
+    return lambda bindings: array(*map(bindings.get, names))

@@ -81,14 +81,16 @@ def checked(argument: Argument, feeds: Mapping[str, Any]) -> Any:
 
 
 def bind(
-    shapes: Mapping[str, Sequence[int]], declared: Mapping[str, Sequence[WrittenSize] | None]
+    shapes: Mapping[str, tuple[int, ...]], declared: Mapping[str, tuple[WrittenSize, ...] | None]
 ) -> dict[str, int]:
     """The size of each symbol, from inputs of these shapes. Inputs that share one must agree."""
     bindings: dict[str, int] = {}
     source: dict[str, str] = {}
+    seen = set()
     for name, shape in shapes.items():
-        if (expected := declared[name]) is None:
+        if (expected := declared[name]) is None or (expected, shape) in seen:
             continue
+        seen.add((expected, shape))  # A cache has one shape in each of its many layers.
         pairs = list(zip(expected, shape, strict=False))
         if len(shape) != len(expected) or any(isinstance(e, int) and e != n for e, n in pairs):
             raise ShardwrightError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import sys
 import threading
@@ -24,19 +25,14 @@ _BUSY_SECONDS = 0.01
 """How long a rank polls before it starts to sleep. MPI's own waits spin a core for ever."""
 
 
-def _until(ready: Callable[[], Any]) -> Any:
+def _until(ready: Callable[..., bool], *arguments: object) -> None:
     start = time.perf_counter()
-    while not (outcome := ready()):
+    while not ready(*arguments):
         waited = time.perf_counter() - start
         if waited < _BUSY_SECONDS:
             os.sched_yield()
         else:
             time.sleep(min(waited / 200, 0.002))
-    return outcome
-
-
-def _bytes(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 class _Channel:
@@ -45,15 +41,29 @@ class _Channel:
     def __init__(self, world: MPI.Comm, tag: int) -> None:
         self._world, self._tag = world, tag
         self._sending: list[MPI.Request] = []
+        self._inboxes: dict[int, Array] = {}
 
     def exchange(
         self, outgoing: Mapping[int, Array], incoming: Mapping[int, Expected]
     ) -> Mapping[int, Array]:
-        arrived = {device: np.empty(*expected) for device, expected in incoming.items()}
-        requests = [self._world.Irecv(_bytes(a), d, self._tag) for d, a in arrived.items()]
-        requests += [self._world.Isend(_bytes(a), d, self._tag) for d, a in outgoing.items()]
-        _until(lambda: MPI.Request.Testall(requests))
+        requests, arrived = [], {}
+        for device, array in outgoing.items():
+            requests.append(self._post(np.ascontiguousarray(array), device))
+        for device, expected in incoming.items():
+            arrived[device] = array = self._inbox(device, *expected)
+            requests.append(self._world.Irecv((array, MPI.BYTE), device, self._tag))
+        _until(MPI.Request.Testall, requests)
         return arrived
+
+    def _inbox(self, device: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """The same memory each time: new pages would take longer to map than the message."""
+        inbox, size = self._inboxes.get(device), math.prod(shape) * dtype.itemsize
+        if inbox is None or inbox.size < size:
+            inbox = self._inboxes[device] = np.empty(size, np.uint8)
+        return np.ndarray(shape, dtype, inbox)
+
+    def _post(self, data: Array | bytes, device: int) -> MPI.Request:
+        return self._world.Isend((data, MPI.BYTE), device, self._tag)
 
     def send(self, device: int, value: Any) -> None:
         """A description of the value, and then each of its arrays as it lies in memory."""
@@ -62,16 +72,16 @@ class _Channel:
         def describe(array: Array) -> msgspec.msgpack.Ext:
             if array.dtype == object:
                 return msgspec.msgpack.Ext(_STRINGS, _encode([array.shape, list(array.flat)]))
-            arrays.append(_bytes(array))
+            arrays.append(np.ascontiguousarray(array))
             return msgspec.msgpack.Ext(_ARRAY, _encode([array.shape, array.dtype.str]))
 
         header = msgspec.msgpack.encode(value, enc_hook=describe)
         self._sending = [request for request in self._sending if not request.Test()]
-        self._sending += [self._world.Isend(data, device, self._tag) for data in (header, *arrays)]
+        self._sending += [self._post(header, device), *(self._post(a, device) for a in arrays)]
 
     def receive(self, device: int) -> Any:
         status = MPI.Status()
-        _until(lambda: self._world.Iprobe(device, self._tag, status))
+        _until(self._world.Iprobe, device, self._tag, status)
         header = bytearray(status.Get_count())
         self._world.Recv(header, device, self._tag)
 
@@ -79,13 +89,15 @@ class _Channel:
             shape, detail = msgspec.msgpack.decode(described)
             if code == _STRINGS:
                 return np.array(detail, object).reshape(shape)
-            return self.exchange({}, {device: (shape, np.dtype(detail))})[device]
+            array = np.empty(shape, detail)
+            _until(self._world.Irecv((array, MPI.BYTE), device, self._tag).Test)
+            return array
 
         return msgspec.msgpack.decode(header, ext_hook=fetch)
 
     def flush(self) -> None:
         """Wait until all that was sent has been taken."""
-        _until(lambda: MPI.Request.Testall(self._sending))
+        _until(MPI.Request.Testall, self._sending)
 
 
 _encode = msgspec.msgpack.encode

@@ -27,6 +27,7 @@ class Ports:
         self._outputs = {port.name: port for port in manifest.outputs}
         ports = (*manifest.inputs, *manifest.outputs)
         self.shardings = {p.value: manifest.values[p.value].sharding(self.mesh) for p in ports}
+        self._split = {name: s for name, s in self.shardings.items() if not s.is_whole}
 
     def _argument(self, port: mf.Port) -> Argument:
         labels = None if port.labels is None else list(port.labels)
@@ -34,8 +35,8 @@ class Ports:
 
     def layouts(self, port: mf.Port, bindings: Mapping[str, int]) -> Dims:
         """How a value lies on a call with these sizes; nothing if it is whole."""
-        sharding = self.shardings[port.value]
-        return () if sharding.is_whole else bound(sharding, tuple(bindings.items()))
+        sharding = self._split.get(port.value)
+        return () if sharding is None else bound(sharding, tuple(bindings.items()))
 
     def wanted(self, names: Sequence[str] | None) -> list[mf.Port]:
         """The outputs of those names, or all."""
@@ -48,7 +49,7 @@ class Ports:
         self,
         feeds: Mapping[str, Any],
         absent: Collection[str],
-        kept: Mapping[str, Sequence[int]] | None = None,
+        kept: Mapping[str, tuple[int, ...]] | None = None,
     ) -> tuple[dict[str, Any], dict[str, int]]:
         """All inputs but the `absent` ones, and the sizes that they and the `kept` shapes bind."""
         if not isinstance(feeds, Mapping):
@@ -64,7 +65,7 @@ class Ports:
         self,
         feeds: Mapping[str, Any],
         wanted: Sequence[mf.Port],
-        kept: Mapping[str, Sequence[int]] | None = None,
+        kept: Mapping[str, tuple[int, ...]] | None = None,
     ) -> list[Call]:
         """Each device's call. `kept` has the shapes of the inputs that the devices already hold."""
         given, bindings = self.check(feeds, absent=kept or (), kept=kept)

@@ -68,6 +68,10 @@ class Request:
         ]
         self._staying = [pair for pair in self._pairs if self._lie_alike(*pair)]
         self._moving = [pair for pair in self._pairs if pair not in self._staying]
+        self._keep = [
+            {output.value: input.value for output, input in self._staying if d in input.devices}
+            for d in range(len(ports.manifest.devices))
+        ]
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._held: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -131,10 +135,9 @@ class Request:
             feeds |= self._empty(feeds)
         kept = {name: shape for name, shape in self._shapes.items() if name not in feeds}
         calls = self._ports.hand_out(feeds, joined, kept)
-        for output, input in self._staying:
-            for device in input.devices:
-                calls[device].request = self._number
-                calls[device].keep[output.value] = input.value
+        for call, keep in zip(calls, self._keep, strict=True):
+            if keep:
+                call.request, call.keep = self._number, keep
         return calls
 
     def _remember(
@@ -143,9 +146,9 @@ class Request:
         self._started = True
         for output, input in self._staying:
             share = results[output.devices[0]][output.value]
-            shape = share.shape if isinstance(share, np.ndarray) else share
+            shape = share.shape if isinstance(share, np.ndarray) else tuple(share)
             dims = self._ports.layouts(output, bindings)
-            self._shapes[input.name] = whole_shape(dims, shape) if dims else tuple(shape)
+            self._shapes[input.name] = whole_shape(dims, shape) if dims else shape
         values = self._ports.join(results, joined, bindings)
         by_name = {port.name: value for port, value in zip(joined, values, strict=True)}
         self._held = {input.name: by_name[output.name] for output, input in self._moving}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +21,8 @@ Runner = Callable[[dict[str, Any]], Sequence[Any]]
 
 _CPU = "CPUExecutionProvider"
 _WITH_DEVICE_ID = ("CUDA", "Tensorrt", "NvTensorRTRTX", "ROCM", "MIGraphX", "Dml", "CANN")
+
+_SHARING = threading.Lock()
 
 
 @cache
@@ -54,7 +57,8 @@ class Engine:
         options.log_severity_level = 4
         if not self.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        _share_one_arena()
+        with _SHARING:
+            _share_one_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")
         # The idle pools of the other segments would spin on the cores that this one needs.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -80,8 +84,9 @@ def open_segment(path: Path, outputs: Sequence[str], stamp: str, engine: Engine)
     """A segment, checked to be the one that the manifest means."""
     session = engine.open(path)
     _check_stamp(path, session.get_modelmeta().custom_metadata_map.get(mf.STAMP_KEY, ""), stamp)
-    names = list(outputs)
-    return lambda inputs: session.run(names, inputs)
+    # `run` checks the inputs in Python before `_sess` checks them again, at twice its cost.
+    names, run = list(outputs), session._sess.run
+    return lambda inputs: run(names, inputs, None)
 
 
 def check_files(home: Path, files: Sequence[str], stamp: str) -> None:

@@ -20,7 +20,7 @@ from shardwright.runtime.launcher import launched_rank
 from shardwright.runtime.ports import Ports
 from shardwright.runtime.requests import Request
 from shardwright.runtime.segments import Engine, Provider
-from shardwright.runtime.threads import Threads
+from shardwright.runtime.threads import Threads, opened
 from shardwright.runtime.transport import Call, Transport
 from shardwright.sharding.mesh import PIPELINE_AXIS
 
@@ -70,7 +70,8 @@ class Session:
         else:
             self.manifest = mf.read_manifest(folder)
             count = len(self.manifest.devices)
-            self._transport = Threads([executor(device, device, count) for device in range(count)])
+            at_once = 1 if intercept else cores()
+            self._transport = Threads(opened(lambda d: executor(d, d, count), count, at_once))
         self._ports = Ports(self.manifest)
         self._request_numbers = itertools.count(1)
         self._ended: deque[int] = deque()

@@ -29,7 +29,8 @@ class Piece:
     shape: tuple[int, ...]
 
 
-def whole_shape(dims: Dims, local: Sequence[int]) -> tuple[int, ...]:
+@lru_cache(maxsize=4096)
+def whole_shape(dims: Dims, local: tuple[int, ...]) -> tuple[int, ...]:
     """The shape of the array of which a share has this shape."""
     return tuple(evaluate(d.size, {}) if d else n for d, n in zip(dims, local, strict=True))
 

@@ -61,6 +61,14 @@ def _work(device: int, worker: Worker, jobs: SimpleQueue[Job | None]) -> None:
         del job, call, boxes, done
 
 
+def opened(device: Callable[[int], Worker], count: int, at_once: int) -> list[Worker]:
+    """All devices, several at a time: onnxruntime lets go of the GIL while it packs weights."""
+    from concurrent.futures import ThreadPoolExecutor  # a rank would pay for it in vain
+
+    with ThreadPoolExecutor(at_once, "opening") as pool:
+        return list(pool.map(device, range(count)))
+
+
 def _stop(queues: Sequence[SimpleQueue[Job | None]]) -> None:
     for jobs in queues:
         jobs.put(None)

@@ -37,7 +37,10 @@ class Communicator(Protocol):
     def exchange(
         self, outgoing: Mapping[int, Array], incoming: Mapping[int, Expected]
     ) -> Mapping[int, Array]:
-        """Send arrays to some devices while receiving from some. Neither side may change them."""
+        """Send arrays to some devices while receiving from some.
+
+        Neither side may change them, and those that arrive last only until the next exchange.
+        """
 
     def send(self, device: int, value: Any) -> None:
         """Send a value whose shape the receiver does not know, without waiting for it."""
