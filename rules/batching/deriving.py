@@ -22,6 +22,7 @@ from shardwright.ops.elementwise import broadcasting
 from shardwright.ops.factors import FactorRule, Label, labels_of
 from shardwright.ops.local import Device, Local
 from shardwright.ops.registry import factor_rule, local_form_of
+from shardwright.ops.viewpoint import Viewpoint
 from shardwright.propagation.choosing import realize
 from shardwright.rules.batching.examples import Examples, Held
 from shardwright.sharding.layout import even
@@ -155,7 +156,7 @@ class _Witness(Device):
 
     def __init__(self, node: ir.Node) -> None:
         self.op = Builder({node.domain: opset(node)}, Names())
-        self.place = {_HALVES.name: 1}
+        self.place = Viewpoint({_HALVES.name: 1})
 
     def copy(
         self, node: ir.Node, inputs: Sequence[ir.Value | None], **attributes: Any

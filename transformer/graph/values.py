@@ -11,6 +11,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from shardwright.errors import ShardwrightError
+from shardwright.graph.internals import notes
 from shardwright.sharding import sizes as sz
 from shardwright.sharding.mesh import Mesh
 from shardwright.sharding.sizes import Bindings, Size
@@ -40,9 +41,11 @@ _CONSTANT_TYPES = {"value_int": np.int64, "value_float": np.float32, "value_stri
 
 
 class MissingTensor(ir.LazyTensor):
-    """A weight whose file cannot be read. That matters only to whoever needs its bytes."""
+    """A weight that cannot be read, as when its file is missing. Most work needs no bytes."""
 
-    def __init__(self, like: ir.TensorProtocol, problem: str) -> None:
+    def __init__(self, like: ir.TensorProtocol | ir.Value, problem: str) -> None:
+        assert like.dtype is not None and like.shape is not None
+
         def refuse() -> NoReturn:
             raise ShardwrightError(problem)
 
@@ -86,6 +89,12 @@ class _Sized(ir.Shape):
         super().__setitem__(index, value)
         self.sizes = tuple([d if isinstance(d, int) else _size(d) for d in self])
 
+    def copy(self, frozen: bool = False) -> ir.Shape:
+        copy = _Sized.__new__(_Sized)
+        copy._dims, copy._denotations = list(self._dims), list(self._denotations)
+        copy._frozen, copy.sizes = frozen, self.sizes
+        return copy
+
 
 def shape_of(sizes: Iterable[Size]) -> ir.Shape:
     """An IR shape that `dims` reads back."""
@@ -100,13 +109,13 @@ def _size(dim: ir.SymbolicDim) -> Size:
 
 def dims(value: ir.Value | None) -> Dims | None:
     """A tensor's sizes; None for an absent operand, an unknown rank, a sequence or an optional."""
-    if value is None or (shape := value.shape) is None:
+    if value is None or (shape := value._shape) is None:
         return None
-    if (kind := value.type) is not None and type(kind) is not ir.TensorType:
+    if (kind := value._type) is not None and type(kind) is not ir.TensorType:
         return None
     if type(shape) is _Sized:
         return shape.sizes
-    return tuple([d if isinstance(d, int) else _size(d) for d in shape])
+    return tuple([d if isinstance(d, int) else _size(d) for d in shape._dims])
 
 
 def ranked(value: ir.Value | None) -> Dims:
@@ -162,15 +171,15 @@ def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor of an initializer or a Constant, unread. An input's default is not constant."""
     if value is None:
         return None
-    if (node := value.producer()) is None:
-        return None if value.is_graph_input() else value.const_value
-    if node.op_type != "Constant" or node.domain or len(node.attributes) != 1:
+    if (node := value._producer) is None:
+        return None if value._is_graph_input else value._const_value
+    if node._op_type != "Constant" or node._domain or len(node._attributes.data) != 1:
         return None
-    (attribute,) = node.attributes.data.values()
-    if attribute.is_ref() or attribute.name == "sparse_value":
+    (attribute,) = node._attributes.data.values()
+    if attribute._ref_attr_name is not None or attribute._name == "sparse_value":
         return None
-    if attribute.name == "value":
-        tensor: ir.TensorProtocol = attribute.value  # as_tensor() checks a protocol: 50 µs
+    if attribute._name == "value":
+        tensor: ir.TensorProtocol = attribute._value  # as_tensor() checks a protocol: 50 µs
         return tensor
     array = np.array(attribute.value, _CONSTANT_TYPES[attribute.name.removesuffix("s")])
     return ir.StringTensor(array) if array.dtype.kind == "S" else ir.Tensor(array)
@@ -197,7 +206,7 @@ def contents(value: ir.Value | None) -> NDArray[Any] | None:
     """The elements, as sizes, of a small integer or boolean tensor made by shape arithmetic."""
     if value is None or value.dtype not in _INTEGERS:
         return None
-    known: NDArray[Any] | None = value.meta.get(CONTENTS)
+    known: NDArray[Any] | None = notes(value).get(CONTENTS)
     if known is None and (tensor := readable(value)) is not None and tensor.size * 8 <= SMALL:
         return tensor.numpy().astype(np.int64).astype(object)
     return known
@@ -205,7 +214,7 @@ def contents(value: ir.Value | None) -> NDArray[Any] | None:
 
 def sharding_of(value: ir.Value) -> Sharding | None:
     """The sharding that a value is annotated with."""
-    sharding: Sharding | None = value.meta.get(SHARDING)
+    sharding: Sharding | None = notes(value).get(SHARDING)
     return sharding
 
 
@@ -218,7 +227,7 @@ def final_sharding(value: ir.Value | None, rank: int | None = None) -> Sharding:
 
 def stage_of(node: ir.Node) -> int | None:
     """The pipeline stage that a node is annotated with."""
-    stage: int | None = node.meta.get(STAGE)
+    stage: int | None = notes(node).get(STAGE)
     return stage
 
 

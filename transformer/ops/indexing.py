@@ -69,7 +69,7 @@ def localize(
     length = local.rule.size(label)
     whole, indices = size(length), op.Cast(indices, to=ir.DataType.INT64)
     indices = op.Where(op.Less(indices, 0), op.Add(indices, whole), indices)
-    shifted = op.Sub(indices, size(local.offset(label)))
+    shifted = op.Sub(indices, local.device.offset(local.layout(label)))
     inside = op.And(op.Greater(shifted, -1), op.Less(shifted, size(local.length(label))))
     valid = op.And(op.Greater(indices, -1), op.Less(indices, whole))
     return op.Where(inside, shifted, op.Where(valid, elsewhere, size(length + 1))), inside

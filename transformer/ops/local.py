@@ -14,6 +14,7 @@ from shardwright.graph.builder import Builder
 from shardwright.graph.nodes import NotConstant
 from shardwright.graph.values import Dims, ranked
 from shardwright.ops.factors import FactorRule, Label, Layouts
+from shardwright.ops.viewpoint import Viewpoint
 from shardwright.sharding import sizes as sz
 from shardwright.sharding.coverage import Window, axes_of, windows
 from shardwright.sharding.layout import WHOLE, Layout
@@ -33,11 +34,18 @@ def identity(combiner: Combiner, dtype: ir.DataType) -> Any:
     return dtype.max if combiner == "min" else dtype.min
 
 
+def _leads(layouts: Collection[Layout], own: Place) -> bool:
+    for place in places(sorted(axes_of(layouts))):
+        if all(layout.length(1, place) != 0 for layout in layouts):
+            return all(own[name] == at for name, at in place.items())
+    return False
+
+
 class Device(ABC):
     """One device's graph, under construction."""
 
     op: Builder
-    place: Place
+    place: Viewpoint
 
     @abstractmethod
     def size(self, size: Size) -> ir.Value:
@@ -60,6 +68,10 @@ class Device(ABC):
     @abstractmethod
     def all_gather(self, value: ir.Value, axes: Collection[Axis]) -> ir.Value:
         """Stack a value of one shape on a new first dimension, in the order of `places(sorted)`."""
+
+    def offset(self, layout: Layout) -> ir.Value:
+        """Where this device's range of a contiguous layout starts, as an int64 scalar."""
+        return self.size(layout.offset(self.place))
 
     def full(self, shape: ir.Value, fill: Any, dtype: ir.DataType) -> ir.Value:
         """A tensor of that shape, filled with one element of any type."""
@@ -152,7 +164,7 @@ class Local:
 
     def length(self, label: Label) -> Size:
         """How much of a factor this device has."""
-        return self.layout(label).length(self.rule.size(label), self.device.place)
+        return self.device.place.ask(Layout.length, self.layout(label), self.rule.size(label))
 
     def offset(self, label: Label) -> Size:
         """Where this device's range of a contiguous factor starts."""
@@ -170,7 +182,8 @@ class Local:
 
     def shape(self, index: int = 0) -> Dims:
         """The sizes of this device's share of a result."""
-        return self.results[index].local_shape(ranked(self.node.outputs[index]), self.device.place)
+        sizes = ranked(self.node.outputs[index])
+        return self.device.place.ask(Sharding.local_shape, self.results[index], sizes)
 
     def target(self, shape: ir.Value) -> ir.Value:
         """In place of an operand that gives the result's last dimensions: the local ones."""
@@ -192,11 +205,7 @@ class Local:
     @property
     def leads(self) -> bool:
         """Whether this is the one device, of those that hold partial sums, that adds a bias."""
-        layouts = [self.layout(label) for label in self.rule.reduced]
-        for place in places(sorted(axes_of(layouts))):
-            if all(layout.length(1, place) != 0 for layout in layouts):
-                return all(self.device.place[name] == at for name, at in place.items())
-        return False
+        return self.device.place.ask(_leads, frozenset(map(self.layout, self.rule.reduced)))
 
     def counted_once(
         self, partial: ir.Value, labels: Collection[Label], combiner: Combiner

@@ -137,7 +137,9 @@ def packed_product(node: ir.Node) -> FactorRule | None:
 @local_form("MatMulNBits", "MatMulBnb4", domain=MICROSOFT)
 def multiply_by_own_blocks(local: Local) -> Sequence[ir.Value]:
     inputs = _with_own_zero_points(local)
-    depth = local.operands[0].dims[-1].length(setting(local.node, "K"), local.device.place)
+    depth = local.device.place.ask(
+        Layout.length, local.operands[0].dims[-1], setting(local.node, "K")
+    )
     return local.copy(inputs if local.leads else inputs[:5], K=depth, N=local.shape()[-1])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,14 +15,15 @@ from shardwright import manifest as mf
 from shardwright import progress
 from shardwright.formats.weights import sample, write_tensors
 from shardwright.graph.values import dims, written_shape
+from shardwright.ops.viewpoint import Viewpoint
 from shardwright.partitioning.cutting import Cut, Piece, cut
 from shardwright.partitioning.describing import Tables
-from shardwright.partitioning.items import Joins
+from shardwright.partitioning.items import Joins, LocalProgram
 from shardwright.partitioning.localizing import localize
-from shardwright.partitioning.segments import Weights, segment_proto
+from shardwright.partitioning.segments import Template, Weights, segment_template
 from shardwright.partitioning.steps import Placed, Program
 from shardwright.partitioning.whole import what_stayed_whole
-from shardwright.sharding.mesh import PIPELINE_AXIS, Mesh
+from shardwright.sharding.mesh import PIPELINE_AXIS, Mesh, Place
 
 
 @dataclass
@@ -44,13 +45,16 @@ class Folder:
 def assemble(program: Program, sizes: Mapping[str, int]) -> Folder:
     """Every device's segments, and the manifest. No large weight is read."""
     mesh, tables = program.mesh, Tables()
-    devices, files = [], []
+    made: dict[int, tuple[mf.Device, DeviceFiles]] = {}
+    waiting = {index: mesh.place(index) for index in range(mesh.size)}
     with progress.task("Cutting segments", mesh.size) as advance:
-        for index in range(mesh.size):
-            device, its_files = _device(program, index, tables)
-            devices.append(device)
-            files.append(its_files)
-            advance(1)
+        while waiting:
+            first = Viewpoint(waiting[min(waiting)])
+            device_at = _alike_devices(program, localize(program, first, tables))
+            for index in [index for index, place in waiting.items() if first.agrees(place)]:
+                made[index] = device_at(waiting.pop(index))
+                advance(1)
+    devices, files = zip(*(made[index] for index in range(mesh.size)), strict=True)
     inputs = []
     for value, placed in program.inputs.items():
         stages = {each.stage for each in placed}
@@ -72,12 +76,15 @@ def assemble(program: Program, sizes: Mapping[str, int]) -> Folder:
         devices=tuple(devices),
         whole=what_stayed_whole(program, sizes),
     )
-    return Folder(manifest, files)
+    return Folder(manifest, list(files))
 
 
-def _device(program: Program, index: int, tables: Tables) -> tuple[mf.Device, DeviceFiles]:
-    local = localize(program, index, tables)
-    files = DeviceFiles({}, Weights())
+def _alike_devices(
+    program: Program, local: LocalProgram
+) -> Callable[[Place], tuple[mf.Device, DeviceFiles]]:
+    """Cut a program once for all the devices that run it. They differ in stored elements only."""
+    templates: dict[str, Template] = {}
+    common = Weights()
     read = set(local.main.outputs)
 
     def names(values: Iterable[ir.Value | None]) -> tuple[str, ...]:
@@ -89,9 +96,8 @@ def _device(program: Program, index: int, tables: Tables) -> tuple[mf.Device, De
         if isinstance(piece, Joins):
             return mf.Exchange(piece.index)
         if isinstance(piece, Cut):
-            name = f"segment_{len(files.segments)}.onnx"
-            proto = segment_proto(piece, local, program.model, files.weights)
-            files.segments[name] = proto.SerializeToString()
+            name = f"segment_{len(templates)}.onnx"
+            templates[name] = segment_template(piece, local, program.model, common)
             return mf.Segment(name, names(piece.inputs), names(piece.outputs))
         nested = piece.nested
         operands, results = names(nested.operands), names(nested.results)
@@ -113,7 +119,13 @@ def _device(program: Program, index: int, tables: Tables) -> tuple[mf.Device, De
         for value, key in local.sizes.items()
         if value in read
     }
-    return mf.Device(steps, sizes, sum(files.weights.sizes.values())), files
+
+    def device_at(place: Place) -> tuple[mf.Device, DeviceFiles]:
+        own, weights = {value: tensor(place) for value, tensor in local.own.items()}, common.copy()
+        segments = {name: template.filled(own, weights) for name, template in templates.items()}
+        return mf.Device(steps, sizes, sum(weights.sizes.values())), DeviceFiles(segments, weights)
+
+    return device_at
 
 
 def _stage(mesh: Mesh, device: int) -> int:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from shardwright.sharding.mesh import Place
 from shardwright.sharding.sizes import Size
 from shardwright.sharding.tensor import Sharding
 
@@ -47,3 +49,5 @@ class LocalProgram:
     main: Block = field(default_factory=Block)
     sizes: dict[ir.Value, Size | tuple[Size, ...]] = field(default_factory=dict)
     shardings: dict[str, Sharding] = field(default_factory=dict)
+    own: dict[ir.Value, Callable[[Place], ir.TensorProtocol]] = field(default_factory=dict)
+    """The stored values whose elements differ between the devices that share this program."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,30 +13,33 @@ import onnx_ir as ir
 from shardwright.formats.weights import TensorShare
 from shardwright.graph.builder import Builder
 from shardwright.graph.nodes import bodies
-from shardwright.graph.values import SMALL, contents, dims, ranked, shape_of, stored
+from shardwright.graph.values import SMALL, MissingTensor, contents, dims, ranked, shape_of, stored
 from shardwright.manifest import Collective
 from shardwright.ops.local import Device, Local, identity
 from shardwright.ops.registry import local_form_of
+from shardwright.ops.viewpoint import Viewpoint
 from shardwright.partitioning.control import localize_control
 from shardwright.partitioning.describing import Tables, tensor
 from shardwright.partitioning.items import Block, Item, Joins, LocalProgram
 from shardwright.partitioning.steps import Compute, Move, Placed, Program, Slice, Step
-from shardwright.sharding.layout import even
-from shardwright.sharding.mesh import PIPELINE_AXIS, Axis, places
+from shardwright.sharding.layout import Layout, even
+from shardwright.sharding.mesh import PIPELINE_AXIS, Axis, Place, places
 from shardwright.sharding.reshard import CollectiveKind
 from shardwright.sharding.sizes import Size
 from shardwright.sharding.tensor import Combiner, Sharding
 
 
-def localize(program: Program, device: int, tables: Tables) -> LocalProgram:
-    """One device's program. The values and collectives that it meets are entered in `tables`."""
-    return _Localizer(program, device, tables).build()
+def localize(program: Program, place: Viewpoint, tables: Tables) -> LocalProgram:
+    """The program of one device, and of all that its `place` then agrees with.
+
+    The values and collectives that it meets are entered in `tables`.
+    """
+    return _Localizer(program, place, tables).build()
 
 
 class _Localizer(Device):
-    def __init__(self, program: Program, device: int, tables: Tables) -> None:
-        self.program, self.tables = program, tables
-        self.place = program.mesh.place(device)
+    def __init__(self, program: Program, place: Viewpoint, tables: Tables) -> None:
+        self.program, self.place, self.tables = program, place, tables
         self.stage = self.place.get(PIPELINE_AXIS, 0)
         self.op = Builder(program.model.opset_imports, program.names.copy())
         self.local = LocalProgram()
@@ -93,6 +97,18 @@ class _Localizer(Device):
     def sizes(self, sizes: Sequence[Size]) -> ir.Value:
         return self._sized(tuple(sizes))
 
+    def offset(self, layout: Layout) -> ir.Value:
+        if not all(factor.static for factor in layout.factors):
+            return super().offset(layout)
+        value = ir.val(self.op.names.fresh("offset"), ir.DataType.INT64, [])
+        return self._own(value, lambda place: ir.Tensor(np.array(layout.offset(place), np.int64)))
+
+    def _own(self, value: ir.Value, tensor: Callable[[Place], ir.TensorProtocol]) -> ir.Value:
+        """A stored value whose elements nothing here can read, and so come to depend on."""
+        self.local.own[value] = tensor
+        value.const_value = MissingTensor(value, "each device has its own elements")
+        return value
+
     def _sized(self, key: Size | tuple[Size, ...]) -> ir.Value:
         if key not in self.sized:
             listed = key if isinstance(key, tuple) else (key,)
@@ -112,7 +128,7 @@ class _Localizer(Device):
             self.local.shardings[placed.name] = placed.sharding
         if (sizes := dims(placed.value)) is not None:
             if (key := (placed.sharding, sizes)) not in self.shapes:
-                self.shapes[key] = shape_of(placed.sharding.local_shape(sizes, self.place))
+                self.shapes[key] = shape_of(self.place.ask(Sharding.local_shape, *key))
             value.shape = self.shapes[key]
         self.values[placed] = value
         return value
@@ -134,13 +150,11 @@ class _Localizer(Device):
         return value
 
     def _share(self, placed: Placed) -> ir.Value:
-        share = stored(placed.value)
-        assert share is not None
+        value, whole = self.declare(ir.Value(), placed), stored(placed.value)
+        assert whole is not None
         if any(placed.sharding.dims):
-            pairs = zip(placed.sharding.dims, share.shape.numpy(), strict=True)
-            share = TensorShare(share, [d.indices(n, self.place) if d else None for d, n in pairs])
-        value = self.declare(ir.Value(), placed)
-        value.const_value = share
+            return self._own(value, partial(_share_of, whole, placed.sharding))
+        value.const_value = whole
         return value
 
     def _named(self, placed: Placed) -> ir.Value:
@@ -233,8 +247,8 @@ class _Localizer(Device):
         node, choice = step.node, step.choice
         inputs = [None if placed is None else self.value(placed) for placed in step.operands]
         for index in choice.once:
-            axes = {axis for operand in choice.operands for axis in operand.unreduced}
-            if (value := inputs[index]) is not None and any(self.place[a.name] for a in axes):
+            axes = frozenset(axis for operand in choice.operands for axis in operand.unreduced)
+            if (value := inputs[index]) is not None and not self.place.ask(_is_first, axes):
                 inputs[index] = self.full(self.op.Shape(value), 0, value.dtype or ir.DataType.FLOAT)
         form = local_form_of(node) if choice.layouts else None
         local = Local(
@@ -285,6 +299,15 @@ class _Localizer(Device):
         assert dtype is not None
         fill = identity(local.results[index].combiner, dtype)
         return self.full(self.sizes(local.shape(index)), fill, dtype)
+
+
+def _share_of(whole: ir.TensorProtocol, sharding: Sharding, place: Place) -> TensorShare:
+    pairs = zip(sharding.dims, whole.shape.numpy(), strict=True)
+    return TensorShare(whole, [layout.indices(n, place) if layout else None for layout, n in pairs])
+
+
+def _is_first(axes: Collection[Axis], place: Place) -> bool:
+    return not any(place[axis.name] for axis in axes)
 
 
 def _is_idle(local: Local) -> bool:

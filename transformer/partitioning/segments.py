@@ -30,6 +30,10 @@ class Weights:
     end: int = STAMP_LENGTH
     sizes: dict[ir.Value, int] = field(default_factory=dict)
 
+    def copy(self) -> Weights:
+        """The same tensors, for a device to add its own to."""
+        return Weights(dict(self.offsets), self.end, dict(self.sizes))
+
     def add(self, value: ir.Value, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         """The tensor as a segment holds it: itself, or a reference to the data file."""
         self.sizes[value] = -(-tensor.size * bits(tensor.dtype) // 8)
@@ -41,10 +45,30 @@ class Weights:
         return reference(tensor, WEIGHTS, self.offsets[value][0])
 
 
-def segment_proto(
+@dataclass
+class Template:
+    """A segment's model, with blanks for the initializers that are each device's own."""
+
+    proto: onnx.ModelProto
+    blanks: list[tuple[onnx.TensorProto, ir.Value]]
+
+    def filled(self, own: Mapping[ir.Value, ir.TensorProtocol], weights: Weights) -> bytes:
+        """The file of the device that has those tensors."""
+        for blank, value in self.blanks:
+            _store(blank, blank.name, weights.add(value, as_written(value, own[value])))
+        return self.proto.SerializeToString()
+
+
+def _store(initializer: onnx.TensorProto, name: str, tensor: ir.TensorProtocol) -> None:
+    initializer.Clear()
+    ir.serde.serialize_tensor_into(initializer, tensor)
+    initializer.name = name
+
+
+def segment_template(
     cut: Cut, program: LocalProgram, model: ir.Model, weights: Weights
-) -> onnx.ModelProto:
-    """An ordinary model that computes one segment."""
+) -> Template:
+    """An ordinary model that computes one segment. What all devices store goes into `weights`."""
     proto = onnx.ModelProto(ir_version=max(model.ir_version, 4), producer_name="shardwright")
     graph = proto.graph
     graph.name = model.graph.name or "main"
@@ -63,12 +87,15 @@ def segment_proto(
     for domain, version in model.opset_imports.items():
         if domain in domains:
             proto.opset_import.add(domain=domain, version=version)
+    blanks = []
     for value in cut.stored:
         tensor = stored_tensor(value)
         assert tensor is not None
         tensor = as_written(value, tensor)
-        ir.serde.serialize_tensor_into(graph.initializer.add(), weights.add(value, tensor))
-        graph.initializer[-1].name = value.name or ""
+        if value in program.own:
+            blanks.append((graph.initializer.add(name=value.name, data_type=tensor.dtype), value))
+        else:
+            _store(graph.initializer.add(), value.name or "", weights.add(value, tensor))
     for values, infos in ((cut.inputs, graph.input), (cut.outputs, graph.output)):
         for value in values:
             type_name(value.type, value.name)
@@ -79,7 +106,7 @@ def segment_proto(
     split = ((value.name, program.shardings.get(value.name or "")) for value in named)
     specs = {name: format_spec(sharding) for name, sharding in split if sharding is not None}
     proto.metadata_props.add(key=SHARDINGS_KEY, value=json.dumps(specs))
-    return proto
+    return Template(proto, blanks)
 
 
 def _add_node(graph: onnx.GraphProto, node: ir.Node) -> None:
