@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 import onnx_ir as ir
@@ -57,13 +57,15 @@ def change_dims(model: ir.Model, fixed: Mapping[str, int], renamed: Mapping[str,
         infer_shapes(model)
 
 
-def restore_output_sizes(model: ir.Model, source: ir.Model, fixed: Mapping[str, int]) -> None:
+def restore_output_sizes(
+    model: ir.Model, declared: Sequence[Sequence[int | str | None] | None], fixed: Mapping[str, int]
+) -> None:
     """Where an output's size cannot be inferred, state the number that the source gives it.
 
     Call this last: a declared size may be stale, so nothing should be derived from it.
     """
-    for value, original in zip(model.graph.outputs, source.graph.outputs, strict=False):
-        sizes, labels = dims(value), written_shape(original)
+    for value, labels in zip(model.graph.outputs, declared, strict=False):
+        sizes = dims(value)
         if sizes is None or labels is None or value.shape is None or len(sizes) != len(labels):
             continue
         stated = [fixed.get(label) if isinstance(label, str) else label for label in labels]

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from shardwright.graph.builder import Builder
+from shardwright.graph.internals import use_count
 from shardwright.graph.nodes import bodies, is_random, permutation
 from shardwright.graph.values import bits, constant, dims, nbytes, sharding_of, stored
 from shardwright.rewriting.rule import ANY_OP, Replacement, rule
@@ -79,7 +80,7 @@ def _is_annotated(node: ir.Node) -> bool:
 
 def _freed(node: ir.Node) -> int:
     """The bytes of the constants that only this node reads."""
-    operands = {x for x in node.inputs if x is not None and len(x._uses) <= len(node.inputs)}
+    operands = {x for x in node.inputs if x is not None and use_count(x) <= len(node.inputs)}
     own = (x for x in operands if x.consumers() == (node,) and not x.is_graph_output())
     return sum(nbytes(value) for value in own if stored(value) is not None)
 

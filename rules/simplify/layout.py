@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from shardwright.formats.stablehlo.dialects import STABLEHLO, TYPE
 from shardwright.graph.builder import Builder
+from shardwright.graph.internals import use_count
 from shardwright.graph.nodes import axis, operand, permutation, producer, setting
 from shardwright.graph.values import Dims, constant, contents, dims, ranked, sharding_of
 from shardwright.rewriting.rule import Replacement, rule
@@ -71,7 +72,7 @@ def flatten_concat(node: ir.Node, op: Builder) -> Replacement:
         sizes, nested = dims(value), producer(value, "Concat")
         if sizes is not None and sizes[along:][:1] == (0,):
             continue
-        private = len(value._uses) == 1 and not value.is_graph_output()
+        private = use_count(value) == 1 and not value.is_graph_output()
         if nested is None or not private or sharding_of(value) or dims(nested.inputs[0]) is None:
             operands.append(value)
         else:
@@ -145,7 +146,7 @@ def merge_reshapes(node: ir.Node, op: Builder) -> Replacement:
 def merge_slices(node: ir.Node, op: Builder) -> Replacement:
     """Two slices in a row, along different axes, become one."""
     first = inner(node, "Slice")
-    if first is None or dims(node.inputs[0]) is None or len(first.outputs[0]._uses) > 1:
+    if first is None or dims(node.inputs[0]) is None or use_count(first.outputs[0]) > 1:
         return None
     rank, merged = len(ranked(node.inputs[0])), dict[str, list[int]]()
     for part in (first, node):

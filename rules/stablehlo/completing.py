@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 import onnx_ir as ir
 
 from shardwright.formats.stablehlo.dialects import REGIONS
-from shardwright.graph.nodes import Link, all_graphs, bodies, model_values
+from shardwright.graph.nodes import Link, all_nodes, bodies, model_values
 from shardwright.graph.values import REASON, SHARDING, Dims, dims, shape_of, sharding_of
 from shardwright.ops.factors import FactorRule, signature
 from shardwright.propagation.spreading import propagate
@@ -59,7 +59,7 @@ def _fixed(sharding: Sharding, sizes: Dims) -> Sharding:
 
 
 def _rules(program: ir.Model) -> Iterator[tuple[ir.Node, FactorRule]]:
-    for node in (node for graph in all_graphs(program) for node in graph):
+    for node in all_nodes(program):
         if (edges := _edges(program, node)) is None:
             yield node, factor_rule(node)
         for sources, targets in edges or ():

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from shardwright.formats.stablehlo import dialects
 from shardwright.formats.stablehlo.dialects import STABLEHLO
 from shardwright.graph.builder import Builder
-from shardwright.graph.nodes import all_graphs
+from shardwright.graph.nodes import all_nodes
 from shardwright.graph.values import sharding_of
 from shardwright.sharding.sizes import Size
 
@@ -102,7 +102,7 @@ def standardize_constants(model: ir.Model) -> None:
 
     The writer turns them back.
     """
-    for node in (node for graph in all_graphs(model) for node in graph):
+    for node in all_nodes(model):
         is_plain = (node.domain, node.op_type, len(node.attributes)) == (STABLEHLO, "constant", 1)
         if is_plain and node.attributes["value"].type == ir.AttributeType.TENSOR:
             node.domain, node.op_type, node.version = "", "Constant", dialects.OPSET

@@ -9,6 +9,7 @@ from typing import Unpack
 import onnx_ir as ir
 
 from shardwright.api.models import ModelLike
+from shardwright.api.pacing import rare_collections
 from shardwright.api.partitioning import propagated
 from shardwright.api.planning import SplitOptions
 from shardwright.api.preparing import Prepared
@@ -30,6 +31,7 @@ from shardwright.sharding.spec import format_spec
 from shardwright.sharding.tensor import Sharding
 
 
+@rare_collections()
 def annotate(model: ModelLike, **options: Unpack[SplitOptions]) -> ir.Model:
     """The model with a plan's annotations and all that follows from them. `sw.save` writes them.
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from shardwright.api import models
 from shardwright.api.models import ModelLike
+from shardwright.api.pacing import rare_collections
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.graph.editing import remove_dead_code
 from shardwright.graph.names import Names, matching
@@ -53,6 +54,7 @@ def batch(
     return batch_with_record(model, inputs, existing_axis=existing_axis, name=name).model
 
 
+@rare_collections()
 def batch_with_record(
     source: ModelLike,
     inputs: str | Iterable[str] = (),

@@ -9,12 +9,14 @@ import onnx_ir as ir
 from msgspec import Struct
 
 from shardwright.api.halving import Float16Record, halve
-from shardwright.api.models import STABLEHLO_DIMS, ModelLike, load, load_as_onnx
+from shardwright.api.models import STABLEHLO_DIMS, ModelLike, as_onnx, load
+from shardwright.api.pacing import rare_collections
 from shardwright.dimensions import DimSizes, ends
 from shardwright.errors import ShardwrightError
 from shardwright.formats.onnx_reader import EXTERNAL
 from shardwright.graph.extraction import named_region
 from shardwright.graph.nodes import all_values
+from shardwright.graph.values import written_shape
 from shardwright.rules.ir_versions import convert_ir_version
 from shardwright.rules.opsets import convert_opset
 from shardwright.rules.sizes import change_dims, restore_output_sizes
@@ -67,6 +69,7 @@ def convert(
     return result
 
 
+@rare_collections()
 def convert_with_record(
     source: ModelLike,
     *,
@@ -90,14 +93,15 @@ def convert_with_record(
         loaded.graph.meta[STABLEHLO_DIMS] = free
     if opset is None and ir_version is None and not (fixed or renamed or float16):
         return Conversion(loaded)
-    model = load_as_onnx(loaded)
+    declared = [written_shape(value) for value in loaded.graph.outputs]
+    model = as_onnx(loaded)
     result = Conversion(model)
     if fixed or renamed:
         change_dims(model, fixed, renamed)
     _convert_versions(model, opset, ir_version)
     if float16:
         result.float16 = halve(model, keep, measure=find_overflows, inputs=inputs, dims=free)
-    restore_output_sizes(model, loaded, fixed)
+    restore_output_sizes(model, declared, fixed)
     return result
 
 
@@ -144,6 +148,7 @@ def extract(
     return extract_with_record(model, inputs, outputs, module=module).model
 
 
+@rare_collections()
 def extract_with_record(
     source: ModelLike,
     inputs: str | Sequence[str] = (),
@@ -153,10 +158,10 @@ def extract_with_record(
 ) -> Extraction:
     """`extract`, with the inputs that it added."""
     loaded = load(source)
-    model = load_as_onnx(loaded)
-    region, added = named_region(model, _listed(inputs), _listed(outputs), _listed(module))
     # A file's inputs and outputs need a rank. Where none can be inferred, the source may state one.
     declared = {value.name: value.shape for value in all_values(loaded.graph)}
+    model = as_onnx(loaded)
+    region, added = named_region(model, _listed(inputs), _listed(outputs), _listed(module))
     for value in (*region.inputs, *region.outputs):
         if value.shape is None:
             value.shape = declared.get(value.name)

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shardwright.api.pacing import rare_collections
 from shardwright.dimensions import DimSizes, check_dims, ends
 from shardwright.manifest import read_manifest
 from shardwright.summary import PartitionSummary, summarize
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from shardwright.planning.overview import ModelSummary
 
 
+@rare_collections()
 def inspect(source: ModelLike, *, dims: DimSizes | None = None) -> PartitionSummary | ModelSummary:
     """Describe a model, with the directions in which it splits, or a partition folder."""
     if isinstance(source, str | os.PathLike) and Path(source).is_dir():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import onnx
 import onnx_ir as ir
 
+from shardwright.api.pacing import rare_collections
 from shardwright.dimensions import DimSizes
 from shardwright.errors import ShardwrightError
 from shardwright.files import PathLike, staged
@@ -28,6 +29,7 @@ STABLEHLO_DIMS = "shardwright.stablehlo_dims"
 """In a graph's `meta`: the `dims` that `convert` was given, in case it is saved as StableHLO."""
 
 
+@rare_collections()
 def load(source: ModelLike) -> ir.Model:
     """A model of your own to change, from a file or another model. Weights are shared, unread.
 
@@ -67,6 +69,7 @@ def _copy(model: ir.Model) -> ir.Model:
     return copy
 
 
+@rare_collections()
 def load_with_shapes(source: ModelLike) -> ir.Model:
     """`load`, with every value's type and sizes inferred."""
     model = load(source)
@@ -74,9 +77,14 @@ def load_with_shapes(source: ModelLike) -> ir.Model:
     return model
 
 
+@rare_collections()
 def load_as_onnx(source: ModelLike) -> ir.Model:
     """`load_with_shapes`, with StableHLO lowered to standard ONNX ops."""
-    model = load(source)
+    return as_onnx(load(source))
+
+
+def as_onnx(model: ir.Model) -> ir.Model:
+    """`load_as_onnx`, in place."""
     _lower(model)
     infer_shapes(model)
     return model
@@ -100,6 +108,7 @@ def raise_for(path: Path, model: ir.Model, dims: DimSizes | None) -> None:
             complete_shardings(model)
 
 
+@rare_collections()
 def save(
     model: ModelLike,
     path: PathLike,
@@ -119,6 +128,7 @@ def save(
         write(copy, draft, external_data=external_data, dims=dims)
 
 
+@rare_collections()
 def write(
     model: ir.Model, path: Path, *, external_data: bool | None = None, dims: DimSizes | None = None
 ) -> None:
@@ -152,6 +162,7 @@ def protect_source(model: ir.Model, path: Path) -> None:
         raise ShardwrightError(f"{clash.pop()} holds the weights of {source}. Choose another name.")
 
 
+@rare_collections()
 def to_networkx(model: ModelLike) -> nx.MultiDiGraph[str]:
     """A vertex for each node, input, weight and output, and an edge for each use of a value."""
     from shardwright.graph import view

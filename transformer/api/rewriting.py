@@ -20,6 +20,7 @@ from shardwright.api.models import ModelLike
 from shardwright.api.pacing import rare_collections
 from shardwright.errors import ShardwrightError, nearest
 from shardwright.files import PathLike
+from shardwright.graph.nodes import all_graphs
 from shardwright.graph.origins import nested_nodes
 from shardwright.rewriting.driver import Application, LimitReached, Rewriter
 from shardwright.rewriting.loading import load_rules
@@ -168,7 +169,7 @@ def _raise_opset(model: ir.Model, target: int) -> None:
 
 
 def _count_nodes(model: ir.Model) -> int:
-    return sum(1 for scope in scopes(model) for _ in nested_nodes(scope.graph))
+    return sum(map(len, all_graphs(model)))
 
 
 def _run(rewriter: Rewriter, steps: Sequence[Step]) -> list[Outcome]:

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from shardwright.api import models
 from shardwright.api.models import ModelLike
+from shardwright.api.pacing import rare_collections
 from shardwright.dimensions import DimSizes
 from shardwright.errors import ShardwrightError
 from shardwright.graph.names import values_by_name, weight_aliases
@@ -72,6 +73,7 @@ def tile(model: ModelLike, tiles: Tiles, *, bits: int | None = None) -> ir.Model
     return tile_with_record(model, tiles, bits=bits).model
 
 
+@rare_collections()
 def tile_with_record(source: ModelLike, tiles: Tiles, *, bits: int | None = None) -> Tiling:
     """`tile`, with the reference for its result and a line on each weight."""
     requests = _requests(tiles)

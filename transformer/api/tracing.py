@@ -15,7 +15,7 @@ from shardwright.formats.soundness import check_structure
 from shardwright.formats.stablehlo import sniffing
 from shardwright.formats.stablehlo.dialects import is_stablehlo
 from shardwright.graph.names import Names
-from shardwright.graph.nodes import all_graphs, model_values
+from shardwright.graph.nodes import all_nodes, model_values
 from shardwright.graph.origins import nested_nodes, nested_values
 from shardwright.graph.values import MESH, SHARDING, dims, sharding_of, stage_of
 from shardwright.rewriting.scopes import callers_first
@@ -98,7 +98,7 @@ def _merge_copies(program: ir.Model) -> None:
         kept[function.identifier()] = first.setdefault((original, callees, shardings), function)
     # The earliest copy gives its name: that of the original is known to composites too.
     names = {kept[key]: key for key in reversed(program.functions)}
-    for node in (node for graph in all_graphs(program) for node in graph):
+    for node in all_nodes(program):
         if (called := kept.get(node.op_identifier())) is not None:
             node.op_type = names[called][1]
     for key in list(program.functions):

@@ -21,6 +21,7 @@ from shardwright.formats.soundness import (
 )
 from shardwright.formats.weights import BorrowedTensor, DataFile, StoredTensor
 from shardwright.formats.wire import INSIDE, read_skeleton
+from shardwright.graph.internals import attributes_of, listed
 from shardwright.graph.nodes import all_graphs, stamp_versions
 from shardwright.graph.values import MissingTensor
 
@@ -182,8 +183,8 @@ def replace_tensors(
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.const_value = change(value.const_value)
-        for node in graph:
-            for attribute in list(node.attributes.values()):
+        for node in filter(attributes_of, listed(graph)):
+            for attribute in list(attributes_of(node).values()):
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                     tensor = change(attribute.value)
                     if tensor is not attribute.value:

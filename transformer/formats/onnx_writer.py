@@ -13,7 +13,7 @@ from shardwright.formats.annotations.translating import write_annotations
 from shardwright.formats.onnx_reader import EXTERNAL, replace_tensors, tensors
 from shardwright.formats.weights import DataWriter
 from shardwright.formats.wire import write_with_weights
-from shardwright.graph.nodes import all_graphs
+from shardwright.graph.nodes import all_nodes
 from shardwright.graph.values import DECLARED, SMALL, stored
 
 LARGEST_FILE = 2**31 - 2**26
@@ -64,7 +64,7 @@ def write_onnx(model: ir.Model, path: Path, external_data: bool | None = None) -
 def write_onnx_text(model: ir.Model, path: Path) -> None:
     """Write a model, which this consumes, in ONNX's text syntax."""
     # The printer drops the defaults of a function's attributes, so each call spells them out.
-    for node in (node for graph in all_graphs(model) for node in graph):
+    for node in all_nodes(model):
         if (called := model.functions.get(node.op_identifier())) is not None:
             for name, default in called.attributes.items():
                 if default.value is not None and name not in node.attributes:

@@ -8,7 +8,8 @@ from functools import cache
 import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError
-from shardwright.graph.nodes import all_graphs, bodies, opset, schema
+from shardwright.graph.internals import attributes_of, listed
+from shardwright.graph.nodes import all_graphs, all_nodes, bodies, opset, schema, subgraphs
 
 MOST_NODES = 2_000_000
 DEEPEST = 30
@@ -41,13 +42,21 @@ def check_structure(model: ir.Model, where: str) -> None:
 
 def check_signatures(model: ir.Model, where: str) -> None:
     """Refuse a node that does not fit its op's definition, which every rule takes for granted."""
-    for graph in all_graphs(model):
-        for node in graph:
-            if node.op_identifier() not in model.functions and (problem := _misfit(node)):
-                name = node.name or (node.outputs[0].name if node.outputs else "")
-                raise ShardwrightError(
-                    f"{where}: the {node.op_type} node {name!r} {problem}. Export the model again."
-                )
+    fitting = set()
+    for node in all_nodes(model):
+        inputs, attributes = node.inputs, attributes_of(node)
+        given = tuple([x is None for x in inputs]) if None in inputs else len(inputs)
+        kinds = [(name, a.type, a.is_ref()) for name, a in attributes.items()] if attributes else ()
+        if (
+            key := (node.op_identifier(), node.version, not node.outputs, given, *kinds)
+        ) in fitting:
+            continue
+        if node.op_identifier() not in model.functions and (problem := _misfit(node)):
+            name = node.name or (node.outputs[0].name if node.outputs else "")
+            raise ShardwrightError(
+                f"{where}: the {node.op_type} node {name!r} {problem}. Export the model again."
+            )
+        fitting.add(key)
 
 
 def _misfit(node: ir.Node) -> str | None:
@@ -121,14 +130,12 @@ def _check_calls(model: ir.Model, where: str) -> None:
 
     def measure(graph: ir.Graph) -> tuple[int, int]:
         """The nodes of a graph with its calls inlined, and how deep they nest."""
-        count, depth = len(graph), 0
-        for node in graph:
-            inner = [measure(body) for body in bodies(node)] if node.attributes else []
-            if inlined and (called := inlined.get(node.op_identifier())):
-                inner.append(called)
-            for nodes, deep in inner:
-                count, depth = count + nodes, max(depth, deep + 1)
-        return count, depth
+        nodes = listed(graph)
+        inner = [measure(body) for body in subgraphs(nodes)]
+        if inlined:
+            inner += filter(None, [inlined.get(node.op_identifier()) for node in nodes])
+        deepest = max((depth + 1 for _, depth in inner), default=0)
+        return len(nodes) + sum(count for count, _ in inner), deepest
 
     for key in order:
         inlined[key] = measure(model.functions[key].graph)
@@ -150,7 +157,7 @@ def _in_order(graph: ir.Graph, defined: set[ir.Value], where: str) -> bool:
             )
         return value in defined
 
-    for node in graph:
+    for node in listed(graph):
         for value in node.inputs:
             if value is not None and value not in defined:
                 ordered &= is_ready(value, f"an input of the {node.op_type} node {node.name!r}")

@@ -20,6 +20,7 @@ from shardwright.graph.definitions import (
     newest_inputs,
     parameter_names,
 )
+from shardwright.graph.internals import detach_inputs, is_value
 from shardwright.graph.names import Names
 from shardwright.graph.nodes import bodies, input_names, schema
 from shardwright.graph.promotion import common_type, is_tensor, natural_type
@@ -28,6 +29,8 @@ from shardwright.graph.values import constant
 
 DEFAULT_OPSET = 21
 """For a model that has no standard op yet."""
+
+_NUMBERS = {int: ir.AttributeType.INT, float: ir.AttributeType.FLOAT}
 
 
 class Op(Protocol):
@@ -161,10 +164,12 @@ class Builder:
         outputs: int,
     ) -> ir.Node:
         version = self.opsets.setdefault(domain, 1 if domain else DEFAULT_OPSET)
-        node = ir.Node(domain, op_type, inputs, attributes, num_outputs=outputs, version=version)
-        for value in node.outputs:
-            value.name = self.names.fresh(op_type.lower())
-        node.name = self.names.fresh(op_type)
+        fresh = self.names.fresh
+        made = [ir.Value(name=fresh(op_type.lower())) for _ in range(outputs)]
+        name = fresh(op_type)
+        node = ir.Node(
+            domain, op_type, inputs, attributes, outputs=made, version=version, name=name
+        )
         self.nodes.append(node)
         return node
 
@@ -176,8 +181,8 @@ class Builder:
         while definition and definition.max_input < len(operands) <= len(latest):
             if (last := operands.pop()) is not None:
                 given[latest[len(operands)]] = last
-        computed = [n for n, x in given.items() if isinstance(x, ir.Value) and constant(x) is None]
-        types = tuple([x.dtype if isinstance(x, ir.Value) else None for x in operands])
+        computed = [n for n, x in given.items() if is_value(x) and constant(x) is None]
+        types = tuple([x.dtype if is_value(x) else None for x in operands])
         version = _first_opset(op_type, self.opset, frozenset(given), frozenset(computed), types)
         self.opsets[""] = version
         return version
@@ -192,10 +197,10 @@ class Builder:
             if x is not None:
                 groups.setdefault(asked[index].group or index, []).append(index)
         for members in groups.values():
-            if len(members) == 1 and isinstance(operands[members[0]], ir.Value):
+            if len(members) == 1 and is_value(operands[members[0]]):
                 continue
-            values = [operands[i] for i in members if isinstance(operands[i], ir.Value)]
-            literals = [operands[i] for i in members if not isinstance(operands[i], ir.Value)]
+            values = [operands[i] for i in members if is_value(operands[i])]
+            literals = [operands[i] for i in members if not is_value(operands[i])]
             types = dict.fromkeys(v.dtype for v in values if type(v.type) is ir.TensorType)
             if not literals and len(types) < 2:
                 continue
@@ -215,11 +220,7 @@ class Builder:
 
 def detach(node: ir.Node) -> None:
     """Make a node, and its subgraphs, no longer count as users of anything."""
-    # replace_input_with copies all the inputs for each one: quadratic for a wide Concat.
-    for index, value in enumerate(node.inputs):
-        if value is not None:
-            value._remove_usage(node, index)
-    node._inputs = (None,) * len(node.inputs)
+    detach_inputs(node)
     for body in bodies(node):
         for inner in body:
             detach(inner)
@@ -285,9 +286,11 @@ def _first_opset(
 
 def _attribute(name: str, value: Any, definition: onnx.defs.OpSchema | None) -> ir.Attr:
     kind = attribute_types(definition).get(name)
+    if type(value) in _NUMBERS and kind in (None, _NUMBERS[type(value)]):
+        return ir.Attr(name, _NUMBERS[type(value)], value)
     if isinstance(value, ir.Attr):
         return ir.Attr(name, value.type, value.value, value.ref_attr_name)
-    if isinstance(value, ir.Value) and (value := constant(value)) is None:
+    if is_value(value) and (value := constant(value)) is None:
         raise ShardwrightError(f"{name!r} is an attribute at this opset: give a constant.")
     if isinstance(value, np.ndarray | np.generic):
         value = ir.Tensor(np.asarray(value)) if kind == ir.AttributeType.TENSOR else value.tolist()

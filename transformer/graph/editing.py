@@ -8,8 +8,9 @@ import onnx_ir as ir
 
 from shardwright.graph.builder import Builder, copy_attribute
 from shardwright.graph.builder import detach as detach
-from shardwright.graph.nodes import bodies, reads
-from shardwright.graph.values import CONTENTS, SHARDING, STAGE, sharding_of
+from shardwright.graph.internals import link_before, listed, move_readers, notes, unlink
+from shardwright.graph.nodes import all_values, bodies, reads, subgraphs
+from shardwright.graph.values import CONTENTS, SHARDING, STAGE, sharding_of, stage_of
 
 
 def replace(node: ir.Node, results: Sequence[ir.Value | None], op: Builder) -> None:
@@ -28,13 +29,12 @@ def redirect(
     if the old one was a graph output or had another sharding. The new nodes get the metadata and
     the stage of `like`, and the one that makes the first result gets its name.
     """
-    graph, heir = before.graph, None
-    assert graph is not None
+    heir = None
     unnamed = {value for new in op.nodes for value in new.outputs}
     for old, result in pairs:
         if not old.name and not is_used(old):
             continue  # an optional result that was left out
-        if result in unnamed and result._metadata and sharding_of(result) is not None:
+        if result in unnamed and sharding_of(result) is not None:
             pinned = sharding_of(old) not in (None, sharding_of(result))
         else:
             pinned = result not in unnamed and is_pinned(old, result)
@@ -47,8 +47,7 @@ def redirect(
             heir = heir or result.producer()
         move_uses(old, result)
     own = bodies(like)
-    # The public `meta` and `metadata_props` would each create an empty store to read from.
-    props, stage = like._metadata_props or {}, like.meta.get(STAGE) if like._metadata else None
+    props, stage = like._metadata_props or {}, stage_of(like)
     for new in op.nodes:
         if own and not set(map(id, own)).isdisjoint(map(id, bodies(new))):
             # The old node's subgraphs are taken apart when it goes.
@@ -59,7 +58,7 @@ def redirect(
             new.meta.setdefault(STAGE, stage)
     if heir is not None:
         heir.name, heir.doc_string = like.name or heir.name, like.doc_string
-    graph.insert_before(before, op.nodes)
+    link_before(before, op.nodes)
 
 
 def is_pinned(old: ir.Value, new: ir.Value) -> bool:
@@ -75,16 +74,16 @@ def inherit(new: ir.Value, old: ir.Value) -> None:
         new.shape = old.shape
     if old._metadata_props:
         new.metadata_props.update(old.metadata_props)
-    for key, entry in old.meta.items() if old._metadata else ():
+    for key, entry in notes(old).items():
         if key != CONTENTS and (key != SHARDING or new.shape is old.shape):
             new.meta[key] = entry
 
 
 def _contradict(a: ir.Shape | None, b: ir.Shape) -> bool:
-    if a is b:
+    if a is None or a._dims == b._dims:
         return False
-    if a is None or len(a) != len(b):
-        return a is not None
+    if len(a) != len(b):
+        return True
     pairs = zip(a, b, strict=True)
     return any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in pairs)
 
@@ -93,28 +92,18 @@ def move_uses(old: ir.Value, new: ir.Value) -> None:
     """Make every node that reads one value, and the graph that returns it, use another."""
     while old.is_graph_output() and old.graph is not None:
         old.graph.outputs[old.graph.outputs.index(old)] = new
-    for reader, index in old.uses():
-        if reader.device_configurations:
-            reader.replace_input_with(index, new)
-            continue
-        # replace_input_with loops over all the inputs in Python: too slow for a wide Concat.
-        reader._inputs = (*reader._inputs[:index], new, *reader._inputs[index + 1 :])
-        old._remove_usage(reader, index)
-        new._add_usage(reader, index)
+    move_readers(old, new)
 
 
 def remove(node: ir.Node) -> None:
     """Take a node out of its graph, in constant time."""
-    assert node.graph is not None
     detach(node)
-    # Graph.remove builds a set of all the graph's outputs on each call.
-    node.graph._nodes.remove(node)
-    node.graph = None
+    unlink(node)
 
 
 def is_used(value: ir.Value) -> bool:
-    """Whether anything reads the value. `uses()` would copy a list that can be long."""
-    return bool(value._uses) or value.is_graph_output()
+    """Whether anything reads the value, or its graph returns it."""
+    return bool(value._uses) or value._is_graph_output
 
 
 def remove_with_operands(node: ir.Node) -> list[ir.Node]:
@@ -143,7 +132,6 @@ def remove_if_unused(values: Iterable[ir.Value]) -> list[ir.Node]:
 
 def remove_dead_code(graph: ir.Graph) -> None:
     """Remove the nodes and initializers that no output depends on, in subgraphs too."""
-    for node in graph:
-        for body in bodies(node):
-            remove_dead_code(body)
-    remove_if_unused([*graph.initializers.values(), *(v for node in graph for v in node.outputs)])
+    for body in subgraphs(listed(graph)):
+        remove_dead_code(body)
+    remove_if_unused([value for value in all_values(graph) if not value._uses])

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
+from shardwright.graph.internals import listed
 from shardwright.graph.nodes import all_graphs, all_values
 
 T = TypeVar("T")
@@ -24,12 +25,16 @@ class Names:
 
     def __init__(self, taken: Iterable[str | None] = ()) -> None:
         self._taken = set(taken)
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
 
     @classmethod
     def of(cls, model: ir.Model) -> Names:
         """Names that clash with none of a model's values or nodes."""
-        return cls(x.name for graph in all_graphs(model) for x in (*all_values(graph), *graph))
+        names = []
+        for graph in all_graphs(model):
+            names += [value._name for value in all_values(graph)]
+            names += [node._name for node in listed(graph)]
+        return cls(names)
 
     def copy(self) -> Names:
         """An independent pool with the same names taken."""
@@ -39,8 +44,8 @@ class Names:
         """`hint`, with a number after it if it is taken."""
         name = hint
         while name in self._taken:
-            self._counts[hint] += 1
-            name = f"{hint}_{self._counts[hint]}"
+            count = self._counts[hint] = self._counts.get(hint, 0) + 1
+            name = f"{hint}_{count}"
         self._taken.add(name)
         return name
 

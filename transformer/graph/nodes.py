@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
+from shardwright.graph.internals import listed
 from shardwright.graph.values import constant, ranked
 
 RANDOM_OPS = frozenset(
@@ -53,12 +54,12 @@ def input_names(op_type: str, version: int, domain: str = "") -> tuple[str, ...]
 
 def opset(node: ir.Node) -> int:
     """The version of its domain that a node follows. Loading and building both record it."""
-    return node.version or 1
+    return node._version or 1
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:
     """An optional input."""
-    return node.inputs[index] if index < len(node.inputs) else None
+    return node._inputs[index] if index < len(node._inputs) else None
 
 
 def setting(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -66,7 +67,7 @@ def setting(node: ir.Node, name: str, default: Any = None) -> Any:
 
     Raises `NotConstant` if it is given, but its value is not known here.
     """
-    if (attribute := node.attributes.get(name)) is not None:
+    if (attribute := node._attributes.data.get(name)) is not None:
         if attribute.is_ref():
             raise NotConstant(name)
         return list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value
@@ -92,15 +93,15 @@ def permutation(node: ir.Node) -> list[int]:
 
 def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """The node that makes a value, if it is one of these standard ops."""
-    node = value.producer() if value is not None else None
-    return node if node is not None and node.op_type in op_types and not node.domain else None
+    node = value._producer if value is not None else None
+    return node if node is not None and node._op_type in op_types and not node._domain else None
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
     """A node's subgraphs."""
     found: list[ir.Graph] = []
-    for attribute in node.attributes.data.values():  # a plain dict, several times as fast
-        if attribute.type in _GRAPH_TYPES and not attribute.is_ref():
+    for attribute in node._attributes.data.values():
+        if attribute._type in _GRAPH_TYPES and not attribute.is_ref():
             graphs = attribute.value
             found += graphs if attribute.type == ir.AttributeType.GRAPHS else [graphs]
     return found
@@ -118,8 +119,8 @@ def captured(node: ir.Node) -> list[ir.Value]:
 
 def reads(node: ir.Node) -> list[ir.Value]:
     """Everything that a node needs: its inputs, and what its subgraphs capture."""
-    inputs = [value for value in node.inputs if value is not None]
-    return inputs + captured(node) if node.attributes else inputs
+    inputs = [value for value in node._inputs if value is not None]
+    return inputs + captured(node) if node._attributes.data and bodies(node) else inputs
 
 
 def is_random(node: ir.Node) -> bool:
@@ -130,30 +131,44 @@ def is_random(node: ir.Node) -> bool:
     return node.op_type in RANDOM_OPS or any(is_random(n) for body in bodies(node) for n in body)
 
 
+def subgraphs(nodes: Iterable[ir.Node]) -> list[ir.Graph]:
+    """The bodies of these nodes, without those inside them."""
+    return [body for node in nodes if node._attributes.data for body in bodies(node)]
+
+
 def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
     """The main graph, the functions' bodies, and all their subgraphs; outer ones first."""
     pending = [model.graph, *(function.graph for function in model.functions.values())]
     for graph in pending:
         yield graph
-        pending.extend(body for node in graph if node.attributes for body in bodies(node))
+        pending += subgraphs(listed(graph))
 
 
-def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    """The nodes of `all_graphs`."""
+    nodes: list[ir.Node] = []
+    pending = [model.graph, *(function.graph for function in model.functions.values())]
+    for graph in pending:
+        nodes += (own := listed(graph))
+        pending += subgraphs(own)
+    return nodes
+
+
+def all_values(graph: ir.Graph) -> list[ir.Value]:
     """The values that one graph defines."""
-    yield from graph.inputs
-    yield from (value for value in graph.initializers.values() if not value.is_graph_input())
-    for node in graph:
-        yield from node.outputs
+    weights = [value for value in graph.initializers.data.values() if not value._is_graph_input]
+    return [*graph.inputs, *weights, *[v for node in listed(graph) for v in node._outputs]]
 
 
-def graph_values(graph: ir.Graph) -> Iterator[ir.Value]:
+def graph_values(graph: ir.Graph) -> list[ir.Value]:
     """The values of a graph and of all its subgraphs."""
-    return (value for each in (graph, *graph.subgraphs()) for value in all_values(each))
+    inner = subgraphs(listed(graph))
+    return all_values(graph) + [value for body in inner for value in graph_values(body)]
 
 
-def model_values(model: ir.Model) -> Iterator[ir.Value]:
+def model_values(model: ir.Model) -> list[ir.Value]:
     """The values of `all_graphs`, so those of the functions too."""
-    return (value for graph in all_graphs(model) for value in all_values(graph))
+    return [value for graph in all_graphs(model) for value in all_values(graph)]
 
 
 def stamp_versions(model: ir.Model) -> None:
@@ -161,6 +176,6 @@ def stamp_versions(model: ir.Model) -> None:
     scopes = [(model.graph, model.opset_imports)]
     scopes += [(f.graph, model.opset_imports | f.opset_imports) for f in model.functions.values()]
     for graph, versions in scopes:
-        for node in graph:
-            node.version = versions.get(node.domain)
-            scopes.extend((body, versions) for body in bodies(node))
+        for node in (nodes := listed(graph)):
+            node._version = versions.get(node._domain)
+        scopes += [(body, versions) for body in subgraphs(nodes)]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 import onnx_ir as ir
 
+from shardwright.graph.internals import listed
 from shardwright.graph.nodes import all_values, bodies
 
 KEY = "shardwright.origin"
@@ -22,9 +23,9 @@ class _Origin(msgspec.Struct):
 
 def nested_nodes(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
     """The nodes, each followed by those of its subgraphs."""
-    for node in nodes:
+    for node in listed(nodes) if type(nodes) is ir.Graph else nodes:
         yield node
-        for body in bodies(node):
+        for body in bodies(node) if node._attributes.data else ():
             yield from nested_nodes(body)
 
 

@@ -137,6 +137,9 @@ class Rewriter:
         """Try one rule at one node. If it applies, return the nodes that deserve another look."""
         if rule.once and node in self._lineage and rule.name in self._lineage[node].rules:
             return None
+        # A miss is looked into only while there may be nothing else to report.
+        if rule.follows and self.counts and not _follows(node, rule.follows):
+            return None
         opset = op.opsets.get("")
         if (pairs := self._propose(rule, node, op)) is None:
             op.discard()
@@ -279,6 +282,10 @@ class _Index(dict[tuple[str, str], list[Rule]]):
         domain, op_type = key
         rooted = (r for r in self._rules if op_type in r.op_types or ANY_OP in r.op_types)
         return self.setdefault(key, [rule for rule in rooted if rule.domain == domain])
+
+
+def _follows(node: ir.Node, op_types: frozenset[str]) -> bool:
+    return op_types <= {made.op_type for x in node.inputs if x and (made := x.producer())}
 
 
 def _type_like_operands(nodes: Iterable[ir.Node]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from shardwright.graph.definitions import newest_inputs
+from shardwright.graph.internals import is_value
 from shardwright.graph.nodes import input_names, is_random, operand, opset
 from shardwright.graph.shapes.sizes import BROADCASTING_OPS
 from shardwright.graph.values import constant
@@ -105,7 +106,7 @@ class Matcher:
                 bound = extended
                 continue
             call = wanted.call
-            node = value.producer() if isinstance(value, ir.Value) else None
+            node = value.producer() if is_value(value) else None
             if node is None or node.op_type != call.op_type or node.domain != call.domain:
                 source = f"a result of {node.op_type}" if node is not None else "no node's result"
                 reason = f"{_shown(value)} is {source}, where the pattern has {call.op_type}"
@@ -137,7 +138,7 @@ class Matcher:
 
     def _bind(self, variable: Variable, found: Any, bound: Bound) -> Bound | None:
         if variable.scalar:
-            array = constant(found) if isinstance(found, ir.Value) else np.asarray(found)
+            array = constant(found) if is_value(found) else np.asarray(found)
             if found is None or array is None or array.size != 1:
                 reason = f"{variable.name} is {_shown(found)}, which is no constant of one element"
                 self._fail(bound, reason)
@@ -212,7 +213,7 @@ def _holds(value: ir.Value, literal: Any) -> bool:
 
 
 def _interchangeable(a: Any, b: Any) -> bool:
-    if not isinstance(a, ir.Value) or not isinstance(b, ir.Value):
+    if not is_value(a) or not is_value(b):
         return bool(a == b)
     if a is b:
         return True
@@ -223,4 +224,4 @@ def _interchangeable(a: Any, b: Any) -> bool:
 
 
 def _shown(found: Any) -> str:
-    return repr(found.name) if isinstance(found, ir.Value) else str(found)
+    return repr(found.name) if is_value(found) else str(found)

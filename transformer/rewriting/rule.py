@@ -11,8 +11,9 @@ import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError
 from shardwright.graph.builder import Builder
+from shardwright.graph.internals import is_value
 from shardwright.rewriting.matching import Matcher
-from shardwright.rewriting.patterns import Match, Pattern, trace
+from shardwright.rewriting.patterns import Match, Pattern, Result, trace
 
 ANY_OP = "*"
 
@@ -47,6 +48,8 @@ class Rule:
     op_types: tuple[str, ...]
     rewrite: Rewrite
     once: bool = False
+    follows: frozenset[str] = frozenset()
+    """Op types that must each make some operand of a node, or the rule cannot match there."""
 
 
 def rule(
@@ -68,7 +71,9 @@ def rule(
         if pattern is None:
             return Rule(name, doc, domain, op_types, function, once)
         root = pattern.root.call
-        return Rule(name, doc, root.domain, (root.op_type,), _at_matches(pattern, function), once)
+        follows = frozenset(x.call.op_type for x in root.operands if isinstance(x, Result))
+        rewrite = _at_matches(pattern, function)
+        return Rule(name, doc, root.domain, (root.op_type,), rewrite, once, follows)
 
     return wrap
 
@@ -97,7 +102,7 @@ def call_rule(
     try:
         return function(subject, op)
     except (TypeError, AttributeError) as error:
-        unknown = [x.name for x in operands if isinstance(x, ir.Value) and x.shape is None]
+        unknown = [x.name for x in operands if is_value(x) and x.shape is None]
         if unknown and "NoneType" in str(error):
             return Declined(f"the shape of {unknown[0]!r} is not known")
         raise
@@ -105,7 +110,7 @@ def call_rule(
 
 def pair_results(outputs: Sequence[ir.Value], result: object) -> dict[ir.Value, ir.Value]:
     """Each value that a rule replaces, with the one that takes its place."""
-    if isinstance(result, ir.Value):
+    if is_value(result):
         return {} if result is outputs[0] else {outputs[0]: result}
     if isinstance(result, Mapping):
         pairs = list(result.items())
@@ -116,7 +121,7 @@ def pair_results(outputs: Sequence[ir.Value], result: object) -> dict[ir.Value, 
     else:
         pairs = [(outputs[0], result)]
     for value in (value for pair in pairs for value in pair):
-        if not isinstance(value, ir.Value | None):
+        if value is not None and not is_value(value):
             raise ShardwrightError(
                 f"it returned a {type(value).__name__}. Return a value, such as op.Relu(x) or "
                 "op.constant(1), a list of values, or None."

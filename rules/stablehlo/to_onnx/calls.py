@@ -9,7 +9,7 @@ import onnx_ir as ir
 from shardwright.formats.stablehlo import dialects
 from shardwright.formats.stablehlo.attributes import option
 from shardwright.graph.builder import Builder
-from shardwright.graph.nodes import all_graphs, bodies
+from shardwright.graph.nodes import all_nodes, bodies
 from shardwright.rewriting.rule import rule
 from shardwright.rules.stablehlo.to_onnx.arrays import rank, reshape
 from shardwright.rules.stablehlo.to_onnx.emitter import Emitter, dtype_of, operands
@@ -30,7 +30,7 @@ _CHLO_NAMES = {"topk": "top_k"}
 
 def open_calls(model: ir.Model) -> None:
     """Turn what stands for a CHLO op into that op, and any other composite into a call."""
-    for node in [node for graph in all_graphs(model) for node in graph]:
+    for node in all_nodes(model):
         if node.domain != dialects.STABLEHLO or node.op_type not in ("composite", "custom_call"):
             continue
         is_composite = node.op_type == "composite"

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from shardwright.formats.stablehlo.dialects import OPSET
 from shardwright.graph.builder import Builder
+from shardwright.graph.internals import is_value
 from shardwright.graph.nodes import producer
 from shardwright.graph.values import constant, sharding_of, stored
 from shardwright.sharding.sizes import Size
@@ -133,7 +134,7 @@ class Emitter(Builder):
         domain: str = "",
     ) -> ir.Node:
         first = int(op_type == "Where")
-        dtype = next((x.dtype for x in inputs[first:] if isinstance(x, ir.Value)), None)
+        dtype = next((x.dtype for x in inputs[first:] if is_value(x)), None)
         if dtype is None or op_type in _ANY_TYPE:
             return super().node(op_type, inputs, settings, outputs=outputs, domain=domain)
         if dtype in _FLOATS and (folded := _fold(op_type, inputs)) is not None:
@@ -143,7 +144,7 @@ class Emitter(Builder):
             assert wide not in (I32, I64), (op_type, dtype)
             wide = wider(wide)
         widened = [
-            self.cast(x, wide) if i >= first and isinstance(x, ir.Value) and x.dtype == dtype else x
+            self.cast(x, wide) if i >= first and is_value(x) and x.dtype == dtype else x
             for i, x in enumerate(inputs)
         ]
         made = super().node(op_type, widened, settings, outputs=outputs, domain=domain)
@@ -182,7 +183,7 @@ class Emitter(Builder):
 
     def where(self, condition: ir.Value, x: Any, y: Any) -> ir.Value:
         """`Where`. onnxruntime keeps the sign of a zero only if it comes from `y`."""
-        if isinstance(x, ir.Value) and x.dtype == BOOL:
+        if is_value(x) and x.dtype == BOOL:
             return self.Or(self.And(condition, x), self.And(self.Not(condition), y))
         return self.Where(condition, x, y)
 
@@ -210,7 +211,7 @@ def _node_of(value: ir.Value) -> ir.Node:
 
 def _fold(op_type: str, inputs: Sequence[Any]) -> NDArray[Any] | None:
     """The result of arithmetic on scalar constants, such as JAX leaves around `mean` and `var`."""
-    if op_type not in _FOLDED or not all(isinstance(x, ir.Value) for x in inputs):
+    if op_type not in _FOLDED or not all(is_value(x) for x in inputs):
         return None
     arrays = [constant(x, most=8) for x in inputs]
     if any(array is None for array in arrays):

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError
 from shardwright.formats.stablehlo.dialects import TYPE, full_name
+from shardwright.graph.internals import is_value
 from shardwright.graph.values import SHARDING, dims, ranked, shape_of, sharding_of, stored
 from shardwright.rules.stablehlo.to_onnx.arrays import expand, rank, unexpanded
 from shardwright.rules.stablehlo.to_onnx.emitter import (
@@ -133,7 +134,7 @@ def _results(
 ) -> list[ir.Value]:
     if not lowering.is_elementwise(node):
         results = lowering.function(node, op, *inputs)
-        return [results] if isinstance(results, ir.Value) else list(results)
+        return [results] if is_value(results) else list(results)
     # ONNX broadcasts by itself, so compute on what was broadcast and expand the result if need be.
     result = op.cast(lowering.function(node, op, *map(unexpanded, inputs)), result_type(node))
     widest = max(inputs, key=lambda x: (rank(x), made_by(x, "Expand") is None))

@@ -9,7 +9,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.formats.annotations import record
 from shardwright.formats.annotations.foreign import read_foreign
 from shardwright.formats.annotations.native import fixed_stage, node_specs, write_native
-from shardwright.graph.nodes import all_graphs, all_values
+from shardwright.graph.nodes import all_graphs, all_nodes, all_values
 from shardwright.graph.values import MESH, REASON, SHARDING, STAGE, mesh_of
 from shardwright.sharding.mesh import Mesh
 
@@ -45,7 +45,7 @@ def read_annotations(model: ir.Model, where: str) -> None:
     A model that runs must load. So annotations that make no sense stay as they are, and are an
     error only for whoever needs them: see `require_annotations`.
     """
-    nodes = [node for graph in all_graphs(model) for node in graph if node.device_configurations]
+    nodes = [node for node in all_nodes(model) if node.device_configurations]
     if PROBLEM in model.graph.meta or not (nodes or record.KEY in model.metadata_props):
         return
     try:

@@ -16,7 +16,7 @@ from shardwright.formats.shardy.translating import MAIN_GRID, Translator
 from shardwright.formats.stablehlo import dialects
 from shardwright.formats.stablehlo.attributes import decode
 from shardwright.graph.names import Names
-from shardwright.graph.nodes import all_graphs, bodies
+from shardwright.graph.nodes import all_graphs, all_nodes, bodies
 from shardwright.graph.values import MESH, SHARDING, Dims, dims, sharding_of
 from shardwright.sharding import sizes as sz
 from shardwright.sharding.hints import HINTS, IMPLIED, Hints
@@ -64,7 +64,7 @@ def read_shardings(model: ir.Model, where: str) -> ir.Model:
         model.graph.meta[PROBLEM] = f"{where} has Shardy annotations that cannot be used: {error}"
         return model
     model.graph.meta.update({MESH: translator.mesh, MAIN_GRID: main})
-    for node in (node for graph in all_graphs(model) for node in graph):
+    for node in all_nodes(model):
         if node.op_type == "while" and ATTRIBUTE in node.attributes:
             node.meta[STATED] = True
     strip_attributes(model)

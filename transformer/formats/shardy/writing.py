@@ -20,7 +20,7 @@ from shardwright.formats.shardy.translating import MAIN_GRID, Translator
 from shardwright.formats.stablehlo import dialects
 from shardwright.graph import editing
 from shardwright.graph.names import Names
-from shardwright.graph.nodes import all_graphs, producer
+from shardwright.graph.nodes import all_graphs, all_nodes, producer
 from shardwright.graph.values import dims, mesh_of, sharding_of, stage_of, stored
 from shardwright.sharding.hints import HINTS, IMPLIED, Hints
 from shardwright.sharding.mesh import Mesh
@@ -35,7 +35,7 @@ def write_shardings(model: ir.Model) -> None:
     mesh, source = mesh_of(model), model.graph.meta.get(MAIN_GRID)
     if mesh is None and source is None:
         return
-    nodes = [node for graph in all_graphs(model) for node in graph]
+    nodes = all_nodes(model)
     if any(stage_of(node) is not None for node in nodes):
         raise ShardwrightError(
             "the model has pipeline stages, which Shardy cannot express. Write it as .onnx."

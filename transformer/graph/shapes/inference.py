@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from shardwright.graph.internals import forget, listed
 from shardwright.graph.names import Names
 from shardwright.graph.nodes import NotConstant, bodies, setting, stamp_versions
 from shardwright.graph.shapes import contrib, library, windows  # noqa: F401 (registers sizes)
@@ -27,6 +28,8 @@ class _Functions:
     calls: dict[Hashable, list[Inferred]] = field(default_factory=dict)
     entered: set[ir.OperatorIdentifier] = field(default_factory=set)
 
+
+_NO_FUNCTIONS = _Functions({})
 
 DECLARED_DOMAINS: set[str] = set()
 """Domains whose nodes come with exact types and shapes, which inference leaves as they are."""
@@ -79,7 +82,7 @@ def _infer_graph(graph: ir.Graph, functions: _Functions) -> None:
     for value in graph.initializers.values():
         if (tensor := stored(value)) is not None:
             value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
-    for node in graph:
+    for node in listed(graph):
         _infer_node(node, functions)
 
 
@@ -87,11 +90,11 @@ def infer_node(
     node: ir.Node, functions: Mapping[ir.OperatorIdentifier, ir.Function] | None = None
 ) -> None:
     """Infer one node's results from its operands. What cannot be inferred becomes unknown."""
-    _infer_node(node, _Functions(functions or {}))
+    _infer_node(node, _Functions(functions) if functions else _NO_FUNCTIONS)
 
 
 def _infer_node(node: ir.Node, functions: _Functions) -> None:
-    if node.domain in DECLARED_DOMAINS:
+    if node._domain in DECLARED_DOMAINS:
         return
     is_call = bool(functions.bodies) and node.op_identifier() in functions.bodies
     key = None if is_call else node_key(node)
@@ -116,7 +119,7 @@ def _assign(value: ir.Value, kind: ir.TypeProtocol | None, sizes: Dims | None) -
     else:
         value.type = value.type or kind
     value.shape = None if sizes is None else shape_of(map(_bounded, sizes))
-    value.meta.pop(CONTENTS, None)
+    forget(value, CONTENTS)
 
 
 def _bounded(size: Size) -> Size:

@@ -10,11 +10,13 @@ from collections.abc import Hashable, Sequence
 
 import onnx_ir as ir
 
+from shardwright.graph.internals import forget, notes
 from shardwright.graph.shapes.library import Inferred, attribute_key
 from shardwright.graph.values import CONTENTS, SMALL, contents, dims, ranked, readable
 from shardwright.sharding import sizes as sz
 
 _WITH_CONTENTS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+_STRING = ir.DataType.STRING
 _PLAIN_ATTRIBUTES = frozenset(ir.AttributeType[n] for n in ("INT", "INTS", "FLOAT", "STRING"))
 _MOST_REMEMBERED = 20_000
 _remembered: dict[Hashable, tuple[list[tuple[ir.DataType, ir.Shape]], object]] = {}
@@ -22,22 +24,24 @@ _remembered: dict[Hashable, tuple[list[tuple[ir.DataType, ir.Shape]], object]] =
 
 def node_key(node: ir.Node) -> Hashable:
     """Equal for nodes whose results must be alike; None where that is not cheap to tell."""
-    key: list[Hashable] = [node.domain, node.op_type, node.version, len(node.outputs)]
-    for attribute in node.attributes.data.values():
-        if attribute.type not in _PLAIN_ATTRIBUTES or attribute.is_ref():
+    key: list[Hashable] = [node._domain, node._op_type, node._version, len(node._outputs)]
+    for name, attribute in node._attributes.data.items():
+        if attribute._type not in _PLAIN_ATTRIBUTES or attribute._ref_attr_name is not None:
             return None
-        key += attribute.name, attribute.value
-    for value in node.inputs:
+        key += name, attribute._value
+    for value in node._inputs:
         if value is None:
             key.append(None)
             continue
-        if (sizes := dims(value)) is None or (dtype := value.dtype) in (None, ir.DataType.STRING):
+        if (sizes := dims(value)) is None or (kind := value._type) is None:
+            return None
+        if (dtype := kind.dtype) is _STRING:
             return None
         data: Hashable = None
-        if dtype in _WITH_CONTENTS and (known := value.meta.get(CONTENTS)) is not None:
+        if dtype in _WITH_CONTENTS and (known := notes(value).get(CONTENTS)) is not None:
             data = tuple(known.flat)
         elif (tensor := readable(value)) is not None and tensor.nbytes <= SMALL:
-            data = tensor.tobytes()
+            data = (tensor.numpy() if type(tensor) is ir.Tensor else tensor).tobytes()
         key.append((dtype, sizes, data))
     return tuple(key)
 
@@ -47,10 +51,10 @@ def recall(key: Hashable, node: ir.Node) -> bool:
     if (remembered := _remembered.get(key)) is None:
         return False
     outputs, elements = remembered
-    for value, (dtype, shape) in zip(node.outputs, outputs, strict=True):
-        value.type, value.shape = ir.TensorType(dtype), shape
+    for value, (dtype, shape) in zip(node._outputs, outputs, strict=True):
+        value._type, value._shape = ir.TensorType(dtype), shape
         if dtype in _WITH_CONTENTS:
-            value.meta.pop(CONTENTS, None)
+            forget(value, CONTENTS)
     if elements is not None:
         node.outputs[0].meta[CONTENTS] = elements
     return True
@@ -58,7 +62,7 @@ def recall(key: Hashable, node: ir.Node) -> bool:
 
 def remember(key: Hashable, node: ir.Node, results: Sequence[Inferred]) -> None:
     """Keep a node's results for the next like it, unless they hold an unknown size of their own."""
-    elements = node.outputs[0].meta.get(CONTENTS) if node.outputs else None
+    elements = notes(node.outputs[0]).get(CONTENTS) if node.outputs else None
     outputs, sizes = [], [] if elements is None else list(elements.flat)
     for value, (kind, _) in zip(node.outputs, results, strict=False):
         if type(kind) is ir.TensorType and value.shape is not None and dims(value) is not None:
