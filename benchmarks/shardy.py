@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import tempfile
 import time
 from collections.abc import Callable
@@ -47,13 +48,13 @@ def contest(layers: int = LAYERS, rounds: int = 5) -> None:
             "shardwright, once lowered": our_propagation,
             "shardwright, with lowering": lambda: sw.annotate(model),
         }
-        race(f"Propagating a JAX transformer of {layers} layers", propagations, rounds)
+        race(f"Propagating a JAX transformer of {layers} layers", propagations, rounds, gc.collect)
         partitions = {
             "XLA's compile": compilation,
             "shardwright partition": lambda: sw.partition(model),
             "the same, from file to folder": lambda: sw.partition(source).save(Path(folder, "out")),
         }
-        race(f"Partitioning a JAX transformer of {layers} layers", partitions, rounds)
+        race(f"Partitioning a JAX transformer of {layers} layers", partitions, rounds, gc.collect)
 
 
 def main() -> None:

@@ -10,10 +10,12 @@ from shardwright.formats.soundness import check_structure
 from shardwright.formats.stablehlo import dialects
 from shardwright.graph import editing
 from shardwright.graph.builder import Builder
-from shardwright.graph.nodes import all_graphs, all_values, model_values, stamp_versions
+from shardwright.graph.internals import forget, notes
+from shardwright.graph.nodes import model_values, stamp_versions
+from shardwright.graph.origins import nested_nodes
 from shardwright.graph.shapes.inference import infer_node, infer_shapes
 from shardwright.graph.values import SHARDING, SMALL, Dim, mesh_of, ranked, sharding_of, stored
-from shardwright.rewriting.driver import apply_rules
+from shardwright.rewriting.driver import Rewriter, apply_rules
 from shardwright.rewriting.rule import ANY_OP, Rule
 from shardwright.rules.inlining import inline
 from shardwright.rules.stablehlo.to_onnx import (  # noqa: F401  # they register their lowerings
@@ -60,8 +62,9 @@ def lower(model: ir.Model) -> None:
     editing.remove_dead_code(graph)
     _free_input_sizes(graph)
     infer_shapes(model)
+    rewriter = Rewriter(model)
     try:
-        apply_rules(model, _lowering_rules(model))
+        rewriter.apply(_lowering_rules(model))
     except ShardwrightError as error:
         # A refusal speaks for itself, without the name of the rule that made it.
         raise error.__cause__ if isinstance(error.__cause__, ShardwrightError) else error from None
@@ -69,17 +72,16 @@ def lower(model: ir.Model) -> None:
         if problem := unsupported_type(value):
             raise ShardwrightError(f"cannot convert to ONNX: {value.name!r} {problem}")
     editing.remove_dead_code(graph)
-    apply_rules(model, [*fusions.RULES, *images.RULES])
-    apply_rules(model, nans.RULES)
+    rewriter.apply([*fusions.RULES, *images.RULES])
+    rewriter.apply(nans.RULES)
     _finish(model)
 
 
 def _drop_implied_shardings(model: ir.Model) -> None:
     """They say nothing new, and would keep the ops around them from being fused."""
-    for graph in all_graphs(model) if mesh_of(model) else ():
-        for value in all_values(graph):
-            if value.meta.pop(IMPLIED, None) == sharding_of(value):
-                value.meta.pop(SHARDING, None)
+    for value in model_values(model) if mesh_of(model) else ():
+        if notes(value) and forget(value, IMPLIED) == sharding_of(value):
+            forget(value, SHARDING)
 
 
 def _free_input_sizes(graph: ir.Graph) -> None:
@@ -124,7 +126,7 @@ def _finish(model: ir.Model) -> None:
     """Make initializers of the large constants, and leave nothing of MLIR behind."""
     graph = model.graph
     weights: dict[int, ir.Value] = {}
-    for node in list(graph.all_nodes()):
+    for node in list(nested_nodes(graph)):
         value = node.outputs[0]
         tensor = stored(value)
         if tensor is None or tensor.nbytes <= SMALL or value.is_graph_output():
@@ -142,7 +144,7 @@ def _finish(model: ir.Model) -> None:
         graph.meta.pop(key, None)
     graph.meta.pop(dialects.DECLARATIONS, None)
     dtypes = {value.dtype for value in model_values(model)}
-    needs = [node.version or 0 for node in graph.all_nodes()]
+    needs = [node.version or 0 for node in nested_nodes(graph)]
     opset = max(dialects.OPSET, *needs, *(_TYPE_OPSETS.get(dtype, 0) for dtype in dtypes))
     model.opset_imports.clear()
     model.opset_imports[""] = opset

@@ -14,6 +14,7 @@ from shardwright.api.partitioning import propagated
 from shardwright.api.planning import SplitOptions
 from shardwright.api.preparing import Prepared
 from shardwright.api.tracing import carried_back, traced_program
+from shardwright.graph.internals import notes
 from shardwright.graph.nodes import graph_values
 from shardwright.graph.values import (
     MESH,
@@ -50,9 +51,9 @@ def _settle(prepared: Prepared) -> None:
 
     Once written, a derived sharding counts as much as a user's, and can win a conflict it had lost.
     """
-    values = list(graph_values(prepared.model.graph))
+    values = graph_values(prepared.model.graph)
     while True:
-        before = [(sharding_of(value), REASON in value.meta) for value in values]
+        before = [(sharding_of(value), REASON in notes(value)) for value in values]
         propagate(prepared.model.graph, prepared.rules)
         moved = [
             (v, *old) for v, old in zip(values, before, strict=True) if sharding_of(v) != old[0]
@@ -89,7 +90,7 @@ class AnnotationSummary:
 
 def summarize_annotations(model: ir.Model) -> AnnotationSummary:
     """Count the annotations of a model that `annotate` returned."""
-    values = list(graph_values(model.graph))
+    values = graph_values(model.graph)
     specs = {v: format_spec(s) for v in values if not (s := final_sharding(v)).is_whole}
     examples = {spec: value.name or "" for value, spec in reversed(specs.items())}
     weights = [value for value in values if stored(value) is not None]

@@ -133,7 +133,7 @@ def _try(
     from shardwright.validation.comparing import Tolerance, compare
 
     trial = load(model)
-    values = (list(model_values(m)) for m in (model, trial))
+    values = map(model_values, (model, trial))
     copies = dict(zip(*values, strict=True))
     for misfit in clamps:
         clamp(Misfit(copies[misfit.value], misfit.extreme, misfit.clamped))

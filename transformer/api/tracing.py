@@ -48,7 +48,7 @@ def carried_back(lowered: ir.Model, program: ir.Model) -> ir.Model:
     if any(stage_of(node) is not None for node in lowered.graph):
         return lowered
     fit_to_mesh(program, lowered.graph.meta[MESH])
-    values, whole = list(model_values(program)), set()
+    values, whole = model_values(program), set()
     found: defaultdict[int, set[Sharding | None]] = defaultdict(set)
     for value in model_values(lowered):
         if (number := value.meta.get(SOURCE)) is not None:

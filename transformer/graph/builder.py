@@ -31,6 +31,8 @@ DEFAULT_OPSET = 21
 """For a model that has no standard op yet."""
 
 _NUMBERS = {int: ir.AttributeType.INT, float: ir.AttributeType.FLOAT}
+_SHORT = 8
+"""Lists of numbers up to this long, such as shapes, are made into tensors only once."""
 
 
 class Op(Protocol):
@@ -85,7 +87,8 @@ class Builder:
             # `like` may turn out to be float64: lose no digits before the cast.
             wide = ir.DataType.DOUBLE if natural_type(value) == ir.DataType.FLOAT else None
             return self.CastLike(self.constant(value, dtype=wide), like)
-        key = (repr(value), dtype) if type(value) in (int, float) else None
+        numbers = value if type(value) is list and len(value) <= _SHORT else [value]
+        key = (repr(value), dtype) if _NUMBERS.keys() >= set(map(type, numbers)) else None
         if (attribute := self._numbers.get(key)) is None:
             attribute = ir.AttrTensor("value", _tensor(value, dtype or natural_type(value)))
             if key is not None:
@@ -112,7 +115,7 @@ class Builder:
         domain: str = "",
     ) -> ir.Node:
         """Build an op by name. Settings that are None are left out."""
-        given = {name: value for name, value in (settings or {}).items() if value is not None}
+        given = {k: x for k, x in settings.items() if x is not None} if settings else {}
         operands = list(inputs)
         version = self.opsets.get(domain, 1) if domain else self._version(op_type, operands, given)
         definition = schema(op_type, version, domain)
@@ -191,6 +194,8 @@ class Builder:
         self, operands: list[Any], definition: onnx.defs.OpSchema | None
     ) -> list[ir.Value | None]:
         """Make constants of literals, and give one type to operands that must share one."""
+        if _of_one_type(operands):
+            return operands
         asked = formals(definition, len(operands))
         groups: dict[str | int, list[int]] = {}
         for index, x in enumerate(operands):
@@ -216,6 +221,16 @@ class Builder:
                 elif x.dtype not in (None, dtype):
                     operands[index] = self.Cast(x, to=dtype)
         return operands
+
+
+def _of_one_type(operands: Sequence[Any]) -> bool:
+    """Whether all are values, and have the same element type if any."""
+    dtypes = set()
+    for x in operands:
+        if type(x) is not ir.Value:
+            return False
+        dtypes.add(x._type and x._type.dtype)
+    return len(dtypes) < 2
 
 
 def detach(node: ir.Node) -> None:

@@ -118,12 +118,12 @@ def remove_if_unused(values: Iterable[ir.Value]) -> list[ir.Node]:
     pending, removed = list(values), []
     while pending:
         value = pending.pop()
-        if is_used(value) or (graph := value.graph) is None:
+        if value._uses or value._is_graph_output or (graph := value.graph) is None:
             continue
-        if (node := value.producer()) is None:
+        if (node := value._producer) is None:
             if value.is_initializer() and not value.is_graph_input() and value.name:
                 graph.initializers.pop(value.name)
-        elif not any(map(is_used, node.outputs)):
+        elif len(node._outputs) == 1 or not any(map(is_used, node._outputs)):
             pending += reads(node)
             remove(node)
             removed.append(node)

@@ -18,7 +18,7 @@ RANDOM_OPS = frozenset(
         *("Bernoulli", "Multinomial"),
     }
 )
-_GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+_GRAPH_TYPES = frozenset({ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS})
 
 
 class NotConstant(Exception):
@@ -133,7 +133,13 @@ def is_random(node: ir.Node) -> bool:
 
 def subgraphs(nodes: Iterable[ir.Node]) -> list[ir.Graph]:
     """The bodies of these nodes, without those inside them."""
-    return [body for node in nodes if node._attributes.data for body in bodies(node)]
+    holders = {
+        node: None
+        for node in nodes
+        for attribute in node._attributes.data.values()
+        if attribute._type in _GRAPH_TYPES
+    }
+    return [body for node in holders for body in bodies(node)]
 
 
 def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:

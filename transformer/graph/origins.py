@@ -25,8 +25,9 @@ def nested_nodes(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
     """The nodes, each followed by those of its subgraphs."""
     for node in listed(nodes) if type(nodes) is ir.Graph else nodes:
         yield node
-        for body in bodies(node) if node._attributes.data else ():
-            yield from nested_nodes(body)
+        if node._attributes.data:
+            for body in bodies(node):
+                yield from nested_nodes(body)
 
 
 def nested_values(nodes: Iterable[ir.Node]) -> Iterator[ir.Value]:

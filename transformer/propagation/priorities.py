@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 from msgspec.structs import replace
 
-from shardwright.graph.nodes import all_values
+from shardwright.graph.internals import notes
+from shardwright.graph.nodes import graph_values
 from shardwright.graph.values import SHARDING, sharding_of
 from shardwright.sharding.coverage import axes_of
 from shardwright.sharding.hints import HINTS, Hints
@@ -23,9 +24,8 @@ def rounds(graph: ir.Graph) -> Iterator[Barred]:
     """Yield once for each priority, with the dimensions of later ones hidden: whole and closed."""
     hinted: dict[ir.Value, Hints] = {
         value: hints
-        for each in (graph, *graph.subgraphs())
-        for value in all_values(each)
-        if (hints := value.meta.get(HINTS)) and hints.sharding == sharding_of(value)
+        for value in graph_values(graph)
+        if (hints := notes(value).get(HINTS)) and hints.sharding == sharding_of(value)
     }
     for priority in sorted({0, *(p for hints in hinted.values() for p in hints.priorities)}):
         barred, hidden = {}, {}

@@ -112,6 +112,8 @@ def pair_results(outputs: Sequence[ir.Value], result: object) -> dict[ir.Value, 
     """Each value that a rule replaces, with the one that takes its place."""
     if is_value(result):
         return {} if result is outputs[0] else {outputs[0]: result}
+    if type(result) is list and len(result) == 1 and outputs and is_value(result[0]):
+        return pair_results(outputs, result[0])
     if isinstance(result, Mapping):
         pairs = list(result.items())
     elif isinstance(result, Sequence) and len(result) <= len(outputs):

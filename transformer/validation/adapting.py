@@ -61,7 +61,7 @@ def set_seeds(model: ir.Model, seeds: Seeds) -> None:
 
 def widen_bfloat16(model: ir.Model, loads: Callable[[], bool]) -> bool:
     """Put float32 for bfloat16, unless the model `loads` as it is. True if that changed it."""
-    values = list(model_values(model))
+    values = model_values(model)
     typed = [value for value in values if value.dtype == _BFLOAT16]
     makers = [
         (node, name)

@@ -117,6 +117,7 @@ class Emitter(Builder):
         # The lowering settles the opset at the end: all that it emits means the same in later ones.
         self.opsets = {"": OPSET}
         self.nodes = [] if nested else outer.nodes
+        self._numbers = outer._numbers
         self.lowered: dict[ir.Value, ir.Value] = outer.lowered if isinstance(outer, Emitter) else {}
         """What the values of the regions in hand have become."""
         self.sources: dict[Size, tuple[ir.Value, int | None]] = (

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from shardwright.errors import ShardwrightError
 from shardwright.formats.stablehlo.dialects import TYPE, full_name
-from shardwright.graph.internals import is_value
+from shardwright.graph.internals import is_value, notes
 from shardwright.graph.values import SHARDING, dims, ranked, shape_of, sharding_of, stored
 from shardwright.rules.stablehlo.to_onnx.arrays import expand, rank, unexpanded
 from shardwright.rules.stablehlo.to_onnx.emitter import (
@@ -160,7 +160,7 @@ def annotated(op: Emitter, result: ir.Value, value: ir.Value) -> ir.Value:
         result = op.Identity(result)
         result.meta[SHARDING] = sharding
     for key in (HINTS, SOURCE):
-        if key in value.meta:
+        if key in notes(value):
             result.meta.setdefault(key, value.meta[key])
     return result
 

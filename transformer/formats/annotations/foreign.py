@@ -99,7 +99,7 @@ def _shapes(model: ir.Model) -> dict[ir.Value, Dims | None]:
     """Inferred on a copy, since loading leaves a model's declared shapes as they are."""
     copy = model.clone()
     infer_shapes(copy)
-    ours, theirs = (list(model_values(m)) for m in (model, copy))
+    ours, theirs = map(model_values, (model, copy))
     return dict(zip(ours, map(dims, theirs), strict=True))
 
 

@@ -17,6 +17,7 @@ import numpy as np
 import onnx_ir as ir
 
 from shardwright.graph.builder import Builder
+from shardwright.graph.promotion import is_tensor
 from shardwright.graph.shapes.inference import DECLARED_DOMAINS
 from shardwright.graph.values import shape_of
 from shardwright.sharding.sizes import Size
@@ -70,7 +71,7 @@ def attribute(name: str, value: Any) -> ir.Attr:
             return ir.AttrString(name, value)
         case np.ndarray():
             return ir.AttrTensor(name, ir.Tensor(value))
-        case ir.TensorProtocol():
+        case _ if is_tensor(value):
             return ir.AttrTensor(name, value)
     return ir.AttrInt64s(name, [int(number) for number in value])
 
