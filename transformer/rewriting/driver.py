@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,6 +53,11 @@ class LimitReached(Exception):
 class _Lineage(NamedTuple):
     depth: int
     rules: frozenset[str]
+
+
+@lru_cache(maxsize=256)
+def _first_lineage(rule: str) -> _Lineage:
+    return _Lineage(1, frozenset([rule]))
 
 
 class _OpsetRaised(Exception):
@@ -120,7 +126,7 @@ class Rewriter:
         return len(self.applications) > before
 
     def _sweep(self, index: _Index, scope: Scope) -> None:
-        pending = [node for node in nested_nodes(scope.graph) if index[node.domain, node.op_type]]
+        pending = [node for node in nested_nodes(scope.graph) if index[node.op_identifier()]]
         if not pending:
             return
         pending.reverse()
@@ -128,7 +134,7 @@ class Rewriter:
         with with_operators(op):
             while pending:
                 node = pending.pop()
-                for rule in index[node.domain, node.op_type] if node.graph is not None else ():
+                for rule in index[node.op_identifier()] if node.graph is not None else ():
                     if (touched := self.attempt(rule, node, op, scope)) is not None:
                         pending += reversed(touched)
                         break
@@ -247,7 +253,7 @@ class Rewriter:
         """Record where new nodes come from. Using up an older node is progress, not a loop."""
         parent = self._lineage.get(node)
         if parent is None:
-            lineage = _Lineage(1, frozenset([rule.name]))
+            lineage = _first_lineage(rule.name)
         else:
             fresh = set(made)
             older = (self._lineage.get(n) for n in removed if n not in fresh)
@@ -272,20 +278,21 @@ class Rewriter:
             raise LimitReached
 
 
-class _Index(dict[tuple[str, str], list[Rule]]):
+class _Index(dict[ir.OperatorIdentifier, list[Rule]]):
     """The rules for each domain and op type."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._rules = list(rules)
 
-    def __missing__(self, key: tuple[str, str]) -> list[Rule]:
-        domain, op_type = key
+    def __missing__(self, key: ir.OperatorIdentifier) -> list[Rule]:
+        domain, op_type, _ = key
         rooted = (r for r in self._rules if op_type in r.op_types or ANY_OP in r.op_types)
         return self.setdefault(key, [rule for rule in rooted if rule.domain == domain])
 
 
 def _follows(node: ir.Node, op_types: frozenset[str]) -> bool:
-    return op_types <= {made.op_type for x in node.inputs if x and (made := x.producer())}
+    makers = map(ir.Value.producer, filter(None, node.inputs))
+    return op_types.issubset([maker.op_type for maker in makers if maker])
 
 
 def _type_like_operands(nodes: Iterable[ir.Node]) -> None:

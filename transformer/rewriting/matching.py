@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from shardwright.graph.definitions import newest_inputs
 from shardwright.graph.internals import is_value
-from shardwright.graph.nodes import input_names, is_random, operand, opset
+from shardwright.graph.nodes import input_names, is_random, opset
 from shardwright.graph.shapes.sizes import BROADCASTING_OPS
 from shardwright.graph.values import constant
 from shardwright.rewriting.patterns import (
@@ -45,6 +45,9 @@ class Matcher:
         """Each way in which the pattern fits with its root here, and the values to replace."""
         outputs = self._pattern.outputs
         for rooted in self._node(self._pattern.root.call, node, {}):
+            if len(outputs) == 1 and outputs[0].index < len(node.outputs):
+                yield rooted, [node.outputs[outputs[0].index]]
+                continue
             for bound in self._others(outputs, node, rooted):
                 pairs = [(bound[output.call].outputs, output.index) for output in outputs]
                 values = [results[index] for results, index in pairs if index < len(results)]
@@ -91,12 +94,12 @@ class Matcher:
             elif wanted is not ... and not same_setting(node, name, found, wanted):
                 reason = f"{node.name!r} has {name}={_shown(found)}, not {wanted}"
                 return self._fail(bound, reason)
-        values = [operand(node, index) for index in range(len(operands))]
-        orders = [values]
-        if node.op_type in COMMUTATIVE and not node.domain and len(values) == 2 == len(node.inputs):
-            orders += [values[::-1]] if values[0] is not values[1] else []
-        for order in orders:
-            yield from self._all([*zip(operands, order, strict=True), *pairs], node, bound)
+        values = tuple(node.inputs)
+        given = values + (None,) * (len(operands) - len(values))
+        yield from self._all([*zip(operands, given, strict=False), *pairs], node, bound)
+        commutes = call.op_type in COMMUTATIVE and not call.domain
+        if commutes and len(operands) == 2 == len(values) and values[0] is not values[1]:
+            yield from self._all([*zip(operands, values[::-1], strict=True), *pairs], node, bound)
 
     def _all(self, pairs: list[tuple[Any, Any]], reader: ir.Node, bound: Bound) -> Iterator[Bound]:
         for index, (wanted, value) in enumerate(pairs):
@@ -126,6 +129,8 @@ class Matcher:
         if wanted is None or value is None:
             self._fail(bound, f"{reader.name!r} has other operands than the pattern")
             return None
+        if type(wanted) is Variable and not wanted.scalar:
+            return self._bind(wanted, value, bound)
         if is_number(wanted) and _raises_rank(value, reader):
             self._fail(bound, f"{value.name!r} adds dimensions to the result of {reader.name!r}")
             return None

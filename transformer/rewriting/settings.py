@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from shardwright.graph.definitions import attribute_defaults, attribute_names, required_attributes
+from shardwright.graph.internals import attributes_of
 from shardwright.graph.nodes import NotConstant, input_names, operand, opset, setting
 from shardwright.graph.promotion import is_tensor
 
@@ -80,7 +81,7 @@ def same_setting(node: ir.Node, name: str, found: Any, wanted: Any) -> bool:
 
 def unexpected_setting(node: ir.Node, operands: int, mentioned: Collection[str]) -> str | None:
     """An operand or attribute that a pattern leaves out, and that is not at its default."""
-    if not node.attributes and len(node.inputs) <= operands:
+    if not attributes_of(node) and len(node.inputs) <= operands:
         return None
     formals = input_names(node.op_type, opset(node), node.domain)
     given = [i for i in range(operands, len(node.inputs)) if node.inputs[i] is not None]

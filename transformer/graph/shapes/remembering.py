@@ -15,7 +15,7 @@ from shardwright.graph.shapes.library import Inferred, attribute_key
 from shardwright.graph.values import CONTENTS, SMALL, contents, dims, ranked, readable
 from shardwright.sharding import sizes as sz
 
-_WITH_CONTENTS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+_WITH_CONTENTS = frozenset({ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL})
 _STRING = ir.DataType.STRING
 _PLAIN_ATTRIBUTES = frozenset(ir.AttributeType[n] for n in ("INT", "INTS", "FLOAT", "STRING"))
 _MOST_REMEMBERED = 20_000
@@ -51,7 +51,8 @@ def recall(key: Hashable, node: ir.Node) -> bool:
     if (remembered := _remembered.get(key)) is None:
         return False
     outputs, elements = remembered
-    for value, (dtype, shape) in zip(node._outputs, outputs, strict=True):
+    for index, value in enumerate(node._outputs):
+        dtype, shape = outputs[index]
         value._type, value._shape = ir.TensorType(dtype), shape
         if dtype in _WITH_CONTENTS:
             forget(value, CONTENTS)
