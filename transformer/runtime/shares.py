@@ -18,6 +18,8 @@ from shardwright.sharding.sizes import evaluate
 Array = NDArray[Any]
 Dims = tuple[Layout, ...]
 """Static layouts."""
+Positions = range | Array
+"""Increasing positions in one dimension."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,28 @@ def share_shape(dims: Dims, shape: Sequence[int], mesh: Mesh, device: int) -> tu
     return tuple(evaluate(d.length(n, place), {}) for d, n in zip(dims, shape, strict=True))
 
 
-def _index(positions: Sequence[Array]) -> tuple[Any, ...]:
-    """A NumPy index for these increasing positions, which makes a view wherever it can."""
-    index = [p if p[-1] - p[0] >= len(p) else slice(p[0], p[-1] + 1) for p in positions]
-    scattered = sum(not isinstance(entry, slice) for entry in index)
-    return np.ix_(*positions) if scattered > 1 else tuple(index)
+def _index(positions: Sequence[Positions]) -> tuple[Any, ...]:
+    """A NumPy index for these positions, which makes a view wherever it can."""
+    if sum(not isinstance(entry, range) for entry in positions) > 1:
+        return np.ix_(*positions)
+    return tuple(slice(p.start, p.stop) if isinstance(p, range) else p for p in positions)
+
+
+def _compact(positions: Array) -> Positions:
+    unbroken = len(positions) and positions[-1] - positions[0] < len(positions)
+    return range(positions[0], positions[-1] + 1) if unbroken else positions
+
+
+@lru_cache(maxsize=4096)
+def _overlap(
+    size: int, mesh: Mesh, source: Layout, holder: int, target: Layout, receiver: int
+) -> tuple[Positions, Positions]:
+    """`common`, for one dimension. Most keep their size from call to call."""
+    if not source and not target:
+        return range(size), range(size)
+    held = source.indices(size, mesh.place(holder)), target.indices(size, mesh.place(receiver))
+    _, here, there = np.intersect1d(*held, assume_unique=True, return_indices=True)
+    return _compact(here), _compact(there)
 
 
 @lru_cache(maxsize=16384)
@@ -53,14 +72,13 @@ def common(
     shape: tuple[int, ...], mesh: Mesh, source: Dims, holder: int, target: Dims, receiver: int
 ) -> Piece | None:
     """What one device's share of `source` has of another's share of `target`, if anything."""
-    here, there = mesh.place(holder), mesh.place(receiver)
     sides = [
-        np.intersect1d(a.indices(n, here), b.indices(n, there), True, True)[1:]
-        for n, a, b in zip(shape, source, target, strict=True)
+        _overlap(size, mesh, a, holder, b, receiver)
+        for size, a, b in zip(shape, source, target, strict=True)
     ]
-    if any(len(mine) == 0 for mine, _ in sides):
-        return None
     lengths = tuple(len(mine) for mine, _ in sides)
+    if 0 in lengths:
+        return None
     return Piece(_index([a for a, _ in sides]), _index([b for _, b in sides]), lengths)
 
 

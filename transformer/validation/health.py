@@ -49,9 +49,10 @@ class Health:
         checks.append(Check(RUNS, True))
         if generated and self._signature.symbols:
             checks.append(_check(DYNAMIC, [*self._search.unmet, *self._frozen(cases)]))
+        ignored = list(self._ignored(cases))  # before the next check closes the session
         checks.append(_check(SHAPES, list(self._false_shapes(cases))))
         self._finiteness(cases, generated)
-        checks.append(_check(RESPONSIVE, list(self._ignored(cases))))
+        checks.append(_check(RESPONSIVE, ignored))
 
     def _frozen(self, cases: list[Case]) -> Iterator[str]:
         for symbol in self._search.free_symbols():
