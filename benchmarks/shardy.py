@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.harness import Measured, python, race
+from benchmarks.harness import SHARDWRIGHT, Measured, command, python, race
 
 LAYERS = 96
 
@@ -19,7 +19,7 @@ def _timed(call: Callable[..., object], *arguments: object) -> Measured:
     return Measured(time.perf_counter() - start)
 
 
-def contest(layers: int = LAYERS, rounds: int = 5) -> None:
+def contest(layers: int = LAYERS, rounds: int = 9) -> None:
     """Each contender starts from the program in its own form, in memory, as JAX lowered it."""
     import jax
 
@@ -54,6 +54,8 @@ def contest(layers: int = LAYERS, rounds: int = 5) -> None:
             "shardwright partition": lambda: sw.partition(model),
             "the same, from file to folder": lambda: sw.partition(source).save(Path(folder, "out")),
         }
+        line = ["partition", source, "-o", Path(folder, "out"), "--force", "--no-validate"]
+        partitions["the same, as a command"] = lambda: command(SHARDWRIGHT, *line)
         race(f"Partitioning a JAX transformer of {layers} layers", partitions, rounds, gc.collect)
 
 

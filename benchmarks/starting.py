@@ -20,6 +20,7 @@ session.run(None, dict(np.load(sys.argv[2])))
 """
 OURS = ANSWER.format(opening="import shardwright as sw; session = sw.Session(sys.argv[1])")
 STOCK = ANSWER.format(opening="import onnxruntime as o; session = o.InferenceSession(sys.argv[1])")
+LIBRARIES = [sys.executable, "-c", "import numpy, onnxruntime, mpi4py.MPI"]
 
 
 def main() -> None:
@@ -49,6 +50,7 @@ def main() -> None:
                     "Session, two threads": partial(command, *api),
                     "run, two MPI ranks": partial(command, *MPIEXEC, "-n", 2, *cli),
                     "run, two threads": partial(command, *cli),
+                    "two ranks' libraries alone": partial(command, *MPIEXEC, "-n", 2, *LIBRARIES),
                 },
                 rounds=11,
             )

@@ -1,4 +1,4 @@
-"""A user's rule on 100,000 nodes, beside onnxscript's rewriter. Each starts from a ModelProto."""
+"""A user's rule on 100,000 nodes, beside onnxscript's rewriter."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from benchmarks.harness import Measured, python, race, self_timed
+from benchmarks.harness import SHARDWRIGHT, Measured, command, python, race, self_timed
 
 _OURS = """
 import shardwright as sw
@@ -53,6 +53,12 @@ print(took)
 """
 
 
+_COMMAND = """
+import sys
+ir.save(rewriter.rewrite(ir.load(sys.argv[1]), [globals()[sys.argv[2]]]), sys.argv[3])
+"""
+
+
 def chain(nodes: int) -> onnx.ModelProto:
     """Blocks of four nodes, in each of which each rule matches once."""
     made = []
@@ -72,15 +78,23 @@ def _run(script: str, model: Path, rule: str) -> Measured:
     return self_timed(python(script + _TIMED, model, rule))
 
 
-def main(rounds: int = 3) -> None:
+def main(rounds: int = 5) -> None:
+    """Through the API each starts from a ModelProto, and ends with an IR model."""
     with tempfile.TemporaryDirectory() as folder:
-        model = Path(folder, "chain.onnx")
+        model, out, rules = (Path(folder, name) for name in ("chain.onnx", "out.onnx", "rules.py"))
+        rules.write_text(_OURS)
+        ours = [SHARDWRIGHT, "rewrite", model, "--load", rules, "-o", out, "--force"]
         for nodes in (10_000, 100_000):
             onnx.save(chain(nodes), model)
             for rule, kind in (("square", "A node rule"), ("swish", "A pattern")):
                 scripts = {"shardwright": _OURS, "onnxscript": _PEER}
                 runs = {tool: partial(_run, text, model, rule) for tool, text in scripts.items()}
                 race(f"{kind} on {nodes:,} nodes, {nodes // 4:,} matches", runs, rounds)
+                commands = {
+                    "shardwright": partial(command, *ours, "--no-validate", "--rule", rule),
+                    "onnxscript": partial(python, _PEER + _COMMAND, model, rule, out),
+                }
+                race("The same as a command, from file to file", commands, rounds)
 
 
 if __name__ == "__main__":

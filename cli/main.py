@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from shardwright import progress
+from shardwright.api.pacing import rare_collections
 from shardwright.cli import commands, terminal
 from shardwright.cli.app import app
 from shardwright.errors import ShardwrightError
@@ -57,10 +58,9 @@ def invoke(arguments: list[str] | None = None) -> None:
 
 def main() -> None:
     """The `shardwright` program."""
-    # A graph is many small objects that live to the end: frequent collections only cost time.
-    gc.set_threshold(200_000, 50, 100)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so drafts are removed
     try:
-        invoke()
+        with rare_collections():
+            invoke()
     finally:
-        gc.freeze()
+        gc.freeze()  # or the interpreter would walk through every graph on its way out

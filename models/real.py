@@ -40,7 +40,15 @@ def _export(auto_class: str, repo: str, inputs: str, folder: Path, *, frozen: bo
     import torch
     import transformers
 
-    model = getattr(transformers, auto_class).from_pretrained(repo, dtype=torch.float32).eval()
+    model = getattr(transformers, auto_class).from_pretrained(repo, dtype=torch.float32)
+    output = "last_hidden_state" if auto_class == "AutoModel" else "logits"
+    export(model, inputs, output, folder, frozen=frozen)
+
+
+def export(model: Any, inputs: str, output: str, folder: Path, *, frozen: bool = False) -> None:
+    """Write the first output of a transformers model, as `model.onnx`."""
+    import torch
+
     model.config.use_cache = False
     rows = 1 if frozen else 2
     batch, seq = torch.export.Dim("batch"), torch.export.Dim("seq", max=400)
@@ -67,7 +75,7 @@ def _export(auto_class: str, repo: str, inputs: str, folder: Path, *, frozen: bo
         tuple(examples[name][0] for name in names),
         folder / "model.onnx",
         input_names=names,
-        output_names=["last_hidden_state" if auto_class == "AutoModel" else "logits"],
+        output_names=[output],
         dynamo=True,
         dynamic_shapes=None if frozen else (tuple(examples[name][1] for name in names),),
     )
