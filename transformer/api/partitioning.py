@@ -17,11 +17,9 @@ from shardwright.graph.nodes import graph_values
 from shardwright.graph.values import final_sharding
 from shardwright.partitioning.folder import Folder, assemble, write_folder
 from shardwright.partitioning.scheduling import schedule
-from shardwright.propagation.aligning import align_to_blocks
-from shardwright.propagation.attaching import attach
+from shardwright.propagation.applying import apply_plan
 from shardwright.propagation.bodies import with_bodies
 from shardwright.propagation.choosing import decide
-from shardwright.propagation.spreading import propagate
 from shardwright.summary import CollectiveSummary, PartitionSummary, summarize
 
 
@@ -59,9 +57,7 @@ def propagated(model: ModelLike, options: SplitOptions) -> tuple[Prepared, Plan]
     """A copy of a model with the plan's annotations, and all that follows from them."""
     prepared = prepare(model, options.get("dims"))
     plan = choose_plan(prepared, options)
-    attach(prepared.model, plan)
-    align_to_blocks(prepared.rules)
-    propagate(prepared.model.graph, prepared.rules)
+    apply_plan(prepared.model, prepared.rules, plan)
     return prepared, plan
 
 

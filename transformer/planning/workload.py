@@ -15,9 +15,8 @@ from shardwright.graph.values import Dims, dims, nbytes, stored
 from shardwright.ops.factors import FactorRule
 from shardwright.planning.directions import Directions
 from shardwright.planning.hardware import Hardware
-from shardwright.propagation.attaching import attach
+from shardwright.propagation.applying import apply_plan
 from shardwright.propagation.bodies import with_bodies
-from shardwright.propagation.spreading import propagate
 from shardwright.sharding import sizes as sz
 
 USUAL_LENGTH = 128
@@ -96,8 +95,7 @@ class Workload:
         holders = [x for graph in graphs for x in (graph, *graph, *all_values(graph))]
         saved = [holder.meta.data.copy() for holder in holders]
         try:
-            attach(self.model, plan)
-            propagate(self.model.graph, self.rules)
+            apply_plan(self.model, self.rules, plan)
             yield
         finally:
             for holder, meta in zip(holders, saved, strict=True):
