@@ -68,7 +68,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model, folder = Path(scratch, "model.onnx"), Path(scratch, "out")
         compare("GPT-2, 128 tokens", real.path("gpt2"), folder, 128, 0)
-        compare("SmolLM2, one token after 128", real.path("smollm2-cache"), folder, 1, 128)
+        for name in ("smollm2-cache", "smollm2-int4"):
+            compare(f"{name}, one token after 128", real.path(name), folder, 1, 128)
         for tokens, past, title in ((128, 0, "128 tokens"), (1, 128, "one token after 128")):
             shape = sizes.LAYERS, sizes.WIDTH, sizes.HEADS
             built = tiny.transformer(*shape, vocabulary=sizes.VOCABULARY, cache=bool(past))
