@@ -16,6 +16,7 @@ from onnx.reference import ReferenceEvaluator
 import shardwright as sw
 from shardwright.api.models import load_with_shapes
 from shardwright.formats.onnx_writer import to_proto
+from shardwright.graph.nodes import RANDOM_OPS
 from shardwright.rules.opsets import convert_opset
 from tests.support import reference
 
@@ -98,6 +99,8 @@ def judge(case, target, convert):
         return "refused"
     if not _is_well_formed(converted) and _is_well_formed(case.model):
         return "unloadable"
+    if any(node.op_type in RANDOM_OPS for node in case.model.graph.node):
+        return "unjudged"  # Its draws are the expected ones only by chance.
     outcome = _outcome(reference, converted, case)
     if outcome == "right" or _outcome(reference, case.model, case) == "right":
         return outcome
