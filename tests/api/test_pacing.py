@@ -1,8 +1,11 @@
 import gc
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import onnx
+import pytest
 
 import shardwright as sw
 from models import tiny
@@ -13,14 +16,26 @@ def open_files():
     return len(list(Path("/proc/self/fd").iterdir()))
 
 
-def test_models_that_were_dropped_do_not_pile_up_open_files(tmp_path):
+@pytest.mark.parametrize("threads", [1, 4])
+def test_models_that_were_dropped_do_not_pile_up_open_files(threads, tmp_path):
     onnx.save(tiny.transformer(1, 32), path := tmp_path / "model.onnx")
-    gc.collect()
-    before, most = open_files(), 0
-    for _ in range(400):
-        sw.load(path)
-        most = max(most, open_files())
-    assert most - before < 300
+    before = open_files()
+    with ThreadPoolExecutor(threads) as pool:
+        counts = pool.map(lambda _: sw.load(path) and open_files(), range(600))
+        assert max(counts) - before < 300
+
+
+def test_large_cycles_that_were_dropped_are_collected():
+    class Graph(list):
+        pass
+
+    calls, made = 2 * len(gc.get_objects()) // 200_000 + 8, []
+    for _ in range(calls):
+        with rare_collections():
+            graph = Graph([] for _ in range(200_000))
+            graph.append(graph)
+            made.append(weakref.ref(graph))
+    assert made[0]() is None
 
 
 def test_calls_that_overlap_in_threads_leave_the_usual_pace():

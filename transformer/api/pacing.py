@@ -1,9 +1,9 @@
 """Holding the garbage collector back while a graph is worked on.
 
 A graph is many small objects that stay alive, and at its usual pace the collector would take as
-long as the work. So new objects go straight to the oldest generation. Python does not count those
-towards its next full collection, and a dropped graph is a cycle that holds its files open, so the
-count is kept here.
+long as the work. Afterwards a small graph is left to it as usual, and a large one goes straight to
+the oldest generation. Python does not count that towards its next full collection, and a dropped
+graph is a cycle that holds its files open, so the count is kept here.
 """
 
 import gc
@@ -11,22 +11,21 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# All in objects.
 _RARELY = 5_000_000
+_LARGE = 100_000
 _SMALLEST_HEAP = 500_000
-_SMALLEST_CALL = 10_000
-"""The objects that any call counts as, so that small models do not pile up open files."""
 
 
 class _Pace:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.callers = 0
         self.usual = gc.get_threshold()
         self.heap, self.aged = _SMALLEST_HEAP, 0
         self.collections = _full_collections()
 
     def hold(self) -> None:
-        self.usual = gc.get_threshold()
+        if gc.get_threshold()[0] != _RARELY:
+            self.usual = gc.get_threshold()
         if not (gc.isenabled() and self.usual[0]):
             return
         if self.aged > self.heap and self.collections == _full_collections():
@@ -37,9 +36,9 @@ class _Pace:
         gc.set_threshold(_RARELY, *self.usual[1:])
 
     def release(self) -> None:
-        self.aged += max(gc.get_count()[0], _SMALLEST_CALL)
-        if not gc.get_freeze_count():  # This ages the new objects without walking through them.
-            gc.freeze()
+        if (new := gc.get_count()[0]) > _LARGE and not gc.get_freeze_count():
+            self.aged += new
+            gc.freeze()  # This ages the new objects without walking through them.
             gc.unfreeze()
         gc.set_threshold(*self.usual)
 
@@ -48,20 +47,25 @@ def _full_collections() -> int:
     return int(gc.get_stats()[-1]["collections"])
 
 
-_pace = _Pace()
+_pace, _lock, _thread = _Pace(), threading.RLock(), threading.local()
 
 
 @contextmanager
 def rare_collections() -> Iterator[None]:
-    """Collect beforehand if the heap may have doubled since the last time, and seldom meanwhile."""
-    with _pace.lock:
-        if not _pace.callers:
-            _pace.hold()
-        _pace.callers += 1
+    """Seldom collect in the block, and do so before it if large graphs may have doubled the heap.
+
+    Only a thread's outermost block counts. Its end restores the usual pace for all threads, or
+    calls that overlap would never let the collector run.
+    """
+    if getattr(_thread, "inside", False):
+        yield
+        return
+    _thread.inside = True
     try:
+        with _lock:
+            _pace.hold()
         yield
     finally:
-        with _pace.lock:
-            _pace.callers -= 1
-            if not _pace.callers:
-                _pace.release()
+        _thread.inside = False
+        with _lock:
+            _pace.release()
