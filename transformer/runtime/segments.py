@@ -84,8 +84,8 @@ def open_segment(path: Path, outputs: Sequence[str], stamp: str, engine: Engine)
     """A segment, checked to be the one that the manifest means."""
     session = engine.open(path)
     _check_stamp(path, session.get_modelmeta().custom_metadata_map.get(mf.STAMP_KEY, ""), stamp)
-    # `run` checks the inputs in Python before `_sess` checks them again, at twice its cost.
-    names, run = list(outputs), session._sess.run
+    # `run` checks the inputs in Python before `_sess` does so again, which slows a short call.
+    names, run = list(outputs), getattr(session, "_sess", session).run
     return lambda inputs: run(names, inputs, None)
 
 

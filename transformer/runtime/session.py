@@ -8,6 +8,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ from shardwright.runtime.feeds import Argument
 from shardwright.runtime.launcher import launched_rank
 from shardwright.runtime.ports import Ports
 from shardwright.runtime.requests import Request
-from shardwright.runtime.segments import Engine, Provider
+from shardwright.runtime.segments import Engine, Provider, Runner
 from shardwright.runtime.threads import Threads, opened
 from shardwright.runtime.transport import Call, Transport
 from shardwright.sharding.mesh import PIPELINE_AXIS
@@ -32,6 +33,13 @@ def cores() -> int:
 
 def _copied(feeds: Mapping[str, Any]) -> Mapping[str, Any]:
     return copy.deepcopy(dict(feeds)) if isinstance(feeds, Mapping) else feeds
+
+
+def _after(
+    check: Callable[[], None], device: int, step: mf.Segment, path: Path, open: Callable[[], Runner]
+) -> Runner:
+    check()
+    return open()
 
 
 class Session:
@@ -59,19 +67,22 @@ class Session:
         folder = Path(path).absolute()
         self._providers = [providers] if isinstance(providers, str) else list(providers or ())
 
-        def executor(device: int, local_device: int, local_devices: int) -> Executor:
-            count = threads or max(cores() // local_devices, 1)
-            engine = Engine(count, self._providers, optimize, local_device)
-            return Executor(folder, self.manifest, device, engine, intercept)
+        def executor(device: int, local: int, among: int, hook: Interceptor | None) -> Executor:
+            count = threads or max(cores() // among, 1)
+            engine = Engine(count, self._providers, optimize, local)
+            return Executor(folder, self.manifest, device, engine, hook)
 
         self._transport: Transport
         if mpi or (mpi is None and launched_rank() is not None):
-            self._transport = self._join_ranks(folder, executor)
+            self._transport = self._join_ranks(folder, partial(executor, hook=intercept))
         else:
             self.manifest = mf.read_manifest(folder)
             count = len(self.manifest.devices)
-            at_once = 1 if intercept else cores()
-            self._transport = Threads(opened(lambda d: executor(d, d, count), count, at_once))
+
+            def device(index: int, check: Callable[[], None]) -> Executor:
+                return executor(index, index, count, intercept or partial(_after, check))
+
+            self._transport = Threads(opened(device, count, 1 if intercept else cores()))
         self._ports = Ports(self.manifest)
         self._request_numbers = itertools.count(1)
         self._ended: deque[int] = deque()

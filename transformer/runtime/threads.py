@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -61,12 +62,42 @@ def _work(device: int, worker: Worker, jobs: SimpleQueue[Job | None]) -> None:
         del job, call, boxes, done
 
 
-def opened(device: Callable[[int], Worker], count: int, at_once: int) -> list[Worker]:
-    """All devices, several at a time: onnxruntime lets go of the GIL while it packs weights."""
-    from concurrent.futures import ThreadPoolExecutor  # a rank would pay for it in vain
+def opened(
+    device: Callable[[int, Callable[[], None]], Worker], count: int, at_once: int
+) -> list[Worker]:
+    """All devices, several at a time: onnxruntime lets go of the GIL while it packs weights.
 
-    with ThreadPoolExecutor(at_once, "opening") as pool:
-        return list(pool.map(device, range(count)))
+    A device is given a function to call between its steps, which stops it once an earlier one has
+    failed. So the error is always that of the first device that has one.
+    """
+    workers: dict[int, Worker] = {}
+    errors: dict[int, BaseException] = {}
+
+    def check(index: int) -> None:
+        if min(errors.copy(), default=index) < index:
+            raise _PeerFailed
+
+    def work(first: int) -> None:
+        for index in range(first, count, at_once):
+            try:
+                workers[index] = device(index, partial(check, index))
+            except Exception as error:
+                errors[index] = error
+                return
+
+    others = [threading.Thread(target=work, args=(at,)) for at in range(1, min(at_once, count))]
+    try:
+        for thread in others:
+            thread.start()
+        work(0)
+        for thread in others:
+            thread.join()
+    except BaseException as interrupt:
+        errors[-1] = interrupt
+        raise
+    if errors:
+        raise errors[min(errors)]
+    return [workers[index] for index in range(count)]
 
 
 def _stop(queues: Sequence[SimpleQueue[Job | None]]) -> None:
