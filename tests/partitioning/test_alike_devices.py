@@ -1,5 +1,7 @@
 """Devices that share one program get the files that each would have got by itself."""
 
+import numpy as np
+import onnx
 import pytest
 
 import shardwright as sw
@@ -10,6 +12,7 @@ from shardwright.partitioning import folder
 from shardwright.sharding.mesh import Mesh
 from tests.partitioning.random_graphs import RandomGraph
 from tests.splitting import assert_same_when_split
+from tests.support import parse
 
 
 def contents(parts, path):
@@ -35,3 +38,15 @@ def test_a_decoder_has_a_program_for_each_size_of_share(vocabulary, programs, mo
     shard["embedding.weight"] = "tp, _"
     assert_same_when_split(model, tiny.tokens(3, 40), mesh={"tp": 8}, shard=shard)
     assert len(made) == programs
+
+
+def test_each_device_gets_its_own_strings(tmp_path):
+    words = np.array(["a", "bé", "", "dd"], object)
+    model = parse(
+        "(string[4] x) => (bool[4] same, string[4] y) { same = Equal(x, w) y = Identity(w) }"
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(words, "w"))
+    sw.partition(model, mesh={"tp": 2}, shard={"w": "tp"}).save(tmp_path / "out")
+    with sw.Session(tmp_path / "out") as session:
+        same, y = session.run(None, {"x": np.array(["a", "b", "", "d"], object)})
+    assert same.tolist() == [True, False, True, False] and y.tolist() == words.tolist()

@@ -216,7 +216,7 @@ class Builder:
                 if not values and ir.DataType.FLOAT in allowed and dtype not in allowed:
                     dtype = ir.DataType.FLOAT
             for index in members:
-                if not isinstance(x := operands[index], ir.Value):
+                if not is_value(x := operands[index]):
                     operands[index] = self.constant(x, like=next(iter(values), None), dtype=dtype)
                 elif x.dtype not in (None, dtype):
                     operands[index] = self.Cast(x, to=dtype)

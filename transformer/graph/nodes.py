@@ -152,12 +152,7 @@ def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
 
 def all_nodes(model: ir.Model) -> list[ir.Node]:
     """The nodes of `all_graphs`."""
-    nodes: list[ir.Node] = []
-    pending = [model.graph, *(function.graph for function in model.functions.values())]
-    for graph in pending:
-        nodes += (own := listed(graph))
-        pending += subgraphs(own)
-    return nodes
+    return [node for graph in all_graphs(model) for node in listed(graph)]
 
 
 def all_values(graph: ir.Graph) -> list[ir.Value]:

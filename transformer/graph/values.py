@@ -186,7 +186,7 @@ def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 
 def readable(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """`stored`, unless the tensor's file is missing: planning needs no weights."""
+    """`stored`, unless it is a `MissingTensor`: its file is gone, or devices differ in it."""
     tensor = stored(value)
     return None if type(tensor) is MissingTensor else tensor
 

@@ -109,7 +109,7 @@ def continue_from_earlier_shares(local: Local) -> ir.Value | Sequence[ir.Value]:
     own = local.counted_once(fold(x, axes=[along]), [along], "sum" if sums else "product")
     starts = local.device.sizes([layout.offset(place) for place in places(sorted(layout.axes))])
     precedes = op.Greater if setting(local.node, "reverse", 0) else op.Less
-    earlier = precedes(starts, local.device.size(local.offset(along)))
+    earlier = precedes(starts, local.device.offset(layout))
     totals = op.Compress(local.device.all_gather(own, layout.axes), earlier, axis=0)
     assert own.dtype is not None
     neutral = op.Unsqueeze(local.device.full(op.Shape(own), int(not sums), own.dtype), axes=[0])

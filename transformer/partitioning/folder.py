@@ -49,9 +49,10 @@ def assemble(program: Program, sizes: Mapping[str, int]) -> Folder:
     waiting = {index: mesh.place(index) for index in range(mesh.size)}
     with progress.task("Cutting segments", mesh.size) as advance:
         while waiting:
-            first = Viewpoint(waiting[min(waiting)])
-            device_at = _alike_devices(program, localize(program, first, tables))
-            for index in [index for index, place in waiting.items() if first.agrees(place)]:
+            first, *others = waiting
+            viewpoint = Viewpoint(waiting[first])
+            device_at = _alike_devices(program, localize(program, viewpoint, tables))
+            for index in [first, *(other for other in others if viewpoint.agrees(waiting[other]))]:
                 made[index] = device_at(waiting.pop(index))
                 advance(1)
     devices, files = zip(*(made[index] for index in range(mesh.size)), strict=True)

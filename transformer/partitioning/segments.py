@@ -60,6 +60,8 @@ class Template:
 
 
 def _store(initializer: onnx.TensorProto, name: str, tensor: ir.TensorProtocol) -> None:
+    if tensor.dtype == ir.DataType.STRING:  # Strings have no bytes for a lazy tensor to give.
+        tensor = ir.StringTensor(tensor.numpy())
     initializer.Clear()
     ir.serde.serialize_tensor_into(initializer, tensor)
     initializer.name = name
