@@ -10,7 +10,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.graph import editing
 from shardwright.graph.builder import Builder, copy_attribute
 from shardwright.graph.names import Names
-from shardwright.graph.nodes import all_values, operand, stamp_versions
+from shardwright.graph.nodes import all_values, nested_graphs, operand, stamp_versions
 from shardwright.graph.origins import as_called, nested_nodes
 from shardwright.graph.values import SHARDING, sharding_of
 from shardwright.rewriting.passes import model_rule
@@ -34,7 +34,9 @@ def inline(model: ir.Model) -> int:
     for function in functions.values():
         for domain, version in function.opset_imports.items():
             model.opset_imports.setdefault(domain, version)
-    names = Names(x.name for graph in model.graphs() for x in (*all_values(graph), *graph))
+    names = Names(
+        x.name for graph in nested_graphs(model.graph) for x in (*all_values(graph), *graph)
+    )
     op, count = Builder(model.opset_imports, names, infer=False), 0
     pending = list(nested_nodes(model.graph))[::-1]
     while pending:

@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from shardwright.graph import editing
 from shardwright.graph.builder import Builder
-from shardwright.graph.nodes import bodies, is_random
+from shardwright.graph.internals import attributes_of, listed
+from shardwright.graph.nodes import bodies, is_random, nested_graphs
 from shardwright.graph.structure import tensor_key
 from shardwright.graph.values import contents, dims, sharding_of, stage_of, stored
 from shardwright.rewriting.driver import Rewriter
@@ -32,7 +33,7 @@ def attributes_key(node: ir.Node) -> Hashable:
             return tensor_key(attribute.value)
         return repr(attribute.value) if attribute.type in _PRINTABLE else id(attribute)
 
-    return frozenset([(name, key(attribute)) for name, attribute in node.attributes.data.items()])
+    return frozenset([(name, key(attribute)) for name, attribute in attributes_of(node).items()])
 
 
 _PRINTABLE = frozenset(
@@ -43,11 +44,11 @@ _PRINTABLE = frozenset(
 def share_constants(model: ir.Model) -> int:
     """Make initializers of Constant nodes where ONNX allows that, and keep one of equal ones."""
     count = 0
-    for graph in model.graphs():
+    for graph in nested_graphs(model.graph):
         if graph is not model.graph and model.ir_version < 4:
             continue  # An initializer had to be an input then, and a subgraph cannot gain one.
         known: dict[Hashable, ir.Value] = {}
-        nodes = [node for node in graph if node.op_type == "Constant"]
+        nodes = [node for node in listed(graph) if node.op_type == "Constant"]
         for value in [*graph.initializers.values(), *(node.outputs[0] for node in nodes)]:
             if (tensor := stored(value)) is None or value.is_graph_output():
                 continue
@@ -67,25 +68,26 @@ def share_constants(model: ir.Model) -> int:
 
 
 def _keys(node: ir.Node) -> list[Hashable]:
-    """Each is shared only by nodes with the same results."""
-    if node.domain not in _PURE_DOMAINS or node.op_type in _STABLEHLO_EFFECTS or not node.outputs:
+    """For a node without subgraphs. Each is shared only by nodes with the same results."""
+    domain, op_type, inputs, outputs = node.domain, node.op_type, node.inputs, node.outputs
+    if domain not in _PURE_DOMAINS or op_type in _STABLEHLO_EFFECTS or not outputs:
         return []
-    if node.op_type == "Identity" or bodies(node) or is_random(node):
+    if op_type == "Identity" or is_random(node):
         return []
-    if node.op_type == "Constant" and node.outputs[0].is_graph_output():
+    if op_type == "Constant" and outputs[0].is_graph_output():
         return []  # It would become an Identity, and be folded again.
-    results = [(bool(value.name), sharding_of(value)) for value in node.outputs]
+    results = [(bool(value.name), sharding_of(value)) for value in outputs]
     common = stage_of(node), *results
-    operands: Hashable = tuple(node.inputs)
+    operands: Hashable = tuple(inputs)
     # Which of 0.0 and -0.0 Max and Min return depends on the order.
-    if len(node.inputs) == 2 and node.op_type in COMMUTATIVE and node.op_type not in ("Max", "Min"):
-        operands = frozenset(node.inputs)
+    if len(inputs) == 2 and op_type in COMMUTATIVE and op_type not in ("Max", "Min"):
+        operands = frozenset(inputs)
     # StableHLO says some things, such as a reshape's target, only in the result's type.
-    declared = tuple((v.dtype, dims(v)) for v in node.outputs) if node.domain else ()
-    attributes = attributes_key(node) if node.attributes else None
-    keys: list[Hashable] = [(node.domain, node.op_type, operands, attributes, declared, common)]
-    first = node.outputs[0]
-    if len(results) == 1 and node.inputs and (sizes := contents(first)) is not None:
+    declared = tuple((v.dtype, dims(v)) for v in outputs) if domain else ()
+    attributes = attributes_key(node) if attributes_of(node) else None
+    keys: list[Hashable] = [(domain, op_type, operands, attributes, declared, common)]
+    first = outputs[0]
+    if len(results) == 1 and inputs and (sizes := contents(first)) is not None:
         keys.append((first.dtype, sizes.shape, tuple(sizes.flat), common))
     return keys
 
@@ -105,13 +107,13 @@ def _merge_in(graph: ir.Graph, scope: Scope, rewriter: Rewriter) -> None:
         return None if earlier is None else earlier.outputs
 
     op = rewriter.builder(scope)
-    for node in list(graph):
-        for body in bodies(node):
+    for node in listed(graph):
+        for body in (inner := bodies(node)):
             _merge_in(body, scope, rewriter)
-        keys = _keys(node) if node.graph is not None else []
-        found = (seen[key] for key in keys if key in seen)
-        earlier = next((other for other in found if other.graph is not None), None)
-        if earlier is None:
-            seen.update(dict.fromkeys(keys, node))
+        keys = _keys(node) if node.graph is not None and not inner else []
+        for key in keys:
+            if (earlier := seen.get(key)) is not None and earlier.graph is not None:
+                rewriter.attempt(merge_duplicates, node, op, scope)
+                break
         else:
-            rewriter.attempt(merge_duplicates, node, op, scope)
+            seen.update(dict.fromkeys(keys, node))

@@ -15,7 +15,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.graph import editing
 from shardwright.graph.builder import Builder
 from shardwright.graph.names import Names
-from shardwright.graph.nodes import reads
+from shardwright.graph.nodes import nested_graphs, reads
 from shardwright.graph.values import SHARDING, describe, sharding_of, stored
 from shardwright.rules.tiling.choosing import Tiled
 from shardwright.sharding.tensor import Sharding
@@ -108,7 +108,7 @@ def store(model: ir.Model, weights: Sequence[tuple[Tiled, Quantized]]) -> None:
     """Put the integers under each weight's name, and give its readers what they dequantize to."""
     # Dequantized just before it is read, a weight need not outlive a segment or cross a stage.
     first_reader: dict[ir.Value, ir.Node] = {}
-    for graph in model.graphs():
+    for graph in nested_graphs(model.graph):
         for node in reversed(graph):
             first_reader.update((value, node) for value in reads(node) if value.graph is graph)
     op = Builder(model.opset_imports, Names.of(model))

@@ -137,7 +137,7 @@ def adopt(model: ir.Model, path: Path | None = None, file: DataFile | None = Non
     def opened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if path is None and isinstance(tensor, ir.serde.TensorProtoTensor):
             return BorrowedTensor(tensor)
-        if not isinstance(tensor, ir.ExternalTensor):
+        if type(tensor) is ir.serde.TensorProtoTensor or not isinstance(tensor, ir.ExternalTensor):
             return tensor
         if tensor.location != INSIDE:
             model.graph.meta[EXTERNAL] = True

@@ -12,7 +12,7 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from shardwright.graph.internals import listed
-from shardwright.graph.nodes import all_graphs, all_values
+from shardwright.graph.nodes import all_graphs, all_values, nested_graphs
 
 T = TypeVar("T")
 
@@ -99,7 +99,7 @@ def matching(pattern: str, named: Mapping[str, Sequence[T]]) -> list[T]:
 def values_by_name(model: ir.Model) -> dict[str, list[ir.Value]]:
     """Every value of the main graph and its subgraphs, under its name and its alias."""
     named: dict[str, list[ir.Value]] = {}
-    for graph in model.graphs():
+    for graph in nested_graphs(model.graph):
         for value in all_values(graph):
             if value.name:
                 named.setdefault(value.name, []).append(value)

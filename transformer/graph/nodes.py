@@ -128,7 +128,9 @@ def is_random(node: ir.Node) -> bool:
     if node.op_type == "Dropout" and (training := operand(node, 2)) is not None:
         mode = constant(training)
         return mode is None or bool(mode.any())
-    return node.op_type in RANDOM_OPS or any(is_random(n) for body in bodies(node) for n in body)
+    if node._op_type in RANDOM_OPS:
+        return True
+    return bool(inner := bodies(node)) and any(is_random(n) for body in inner for n in body)
 
 
 def subgraphs(nodes: Iterable[ir.Node]) -> list[ir.Graph]:
@@ -140,6 +142,11 @@ def subgraphs(nodes: Iterable[ir.Node]) -> list[ir.Graph]:
         if attribute._type in _GRAPH_TYPES
     }
     return [body for node in holders for body in bodies(node)]
+
+
+def nested_graphs(graph: ir.Graph) -> list[ir.Graph]:
+    """A graph, and all that it holds at any depth; each before those inside it."""
+    return [graph, *(inner for body in subgraphs(listed(graph)) for inner in nested_graphs(body))]
 
 
 def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
@@ -163,8 +170,7 @@ def all_values(graph: ir.Graph) -> list[ir.Value]:
 
 def graph_values(graph: ir.Graph) -> list[ir.Value]:
     """The values of a graph and of all its subgraphs."""
-    inner = subgraphs(listed(graph))
-    return all_values(graph) + [value for body in inner for value in graph_values(body)]
+    return [value for each in nested_graphs(graph) for value in all_values(each)]
 
 
 def model_values(model: ir.Model) -> list[ir.Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 
 import onnx_ir as ir
@@ -23,11 +24,11 @@ def type_key(value: ir.Value | None) -> Hashable:
 
 def tensor_key(tensor: ir.TensorProtocol) -> Hashable:
     """A tensor's contents, bit for bit. A large one is not read, and equals only itself."""
-    if tensor.dtype == ir.DataType.STRING:
-        return tensor.shape.numpy(), tuple(tensor.numpy().flat)
-    small = tensor.nbytes <= SMALL and not isinstance(tensor, MissingTensor)
-    contents = tensor.tobytes() if small else id(tensor)
-    return tensor.dtype, tensor.shape.numpy(), contents
+    dtype, shape = tensor.dtype, tensor.shape.numpy()  # A parsed tensor makes these anew each time.
+    if dtype == ir.DataType.STRING:
+        return shape, tuple(tensor.numpy().flat)
+    small = math.prod(shape) * dtype.itemsize <= SMALL and type(tensor) is not MissingTensor
+    return dtype, shape, tensor.tobytes() if small else id(tensor)
 
 
 def node_key(node: ir.Node) -> Hashable:

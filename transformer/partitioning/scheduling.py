@@ -10,7 +10,16 @@ import onnx_ir as ir
 
 from shardwright.graph.liveness import needed_nodes
 from shardwright.graph.names import Names
-from shardwright.graph.nodes import Link, all_values, bodies, captured, is_random, reads, setting
+from shardwright.graph.nodes import (
+    Link,
+    all_values,
+    bodies,
+    captured,
+    is_random,
+    nested_graphs,
+    reads,
+    setting,
+)
 from shardwright.graph.values import dims, final_sharding, nbytes, stored
 from shardwright.ops.factors import Choice, opaque
 from shardwright.ops.quantized_blocks import must_stay_stored
@@ -126,7 +135,7 @@ class _Scheduler:
         return self.names.fresh(value.name)
 
     def _splits_inside(self, node: ir.Node) -> bool:
-        graphs = [graph for body in bodies(node) for graph in (body, *body.subgraphs())]
+        graphs = [graph for body in bodies(node) for graph in nested_graphs(body)]
         values = [*reads(node), *node.outputs, *(v for graph in graphs for v in all_values(graph))]
         return any(any(final_sharding(value).dims) for value in values)
 

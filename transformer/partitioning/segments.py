@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from shardwright.formats.onnx_writer import is_large
 from shardwright.formats.weights import aligned, reference
-from shardwright.graph.nodes import bodies
+from shardwright.graph.nodes import bodies, nested_graphs
 from shardwright.graph.values import bits
 from shardwright.manifest import SHARDINGS_KEY, STAMP_LENGTH, WEIGHTS
 from shardwright.partitioning.cutting import Cut, stored_tensor
@@ -126,7 +126,7 @@ def _add_node(graph: onnx.GraphProto, node: ir.Node) -> None:
 
 
 def _store_nested(body: ir.Graph, weights: Weights) -> None:
-    for graph in (body, *body.subgraphs()):
+    for graph in nested_graphs(body):
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.const_value = weights.add(value, value.const_value)

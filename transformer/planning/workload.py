@@ -10,7 +10,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from shardwright.formats.plans import Plan
-from shardwright.graph.nodes import all_values, is_random, reads
+from shardwright.graph.nodes import all_values, is_random, nested_graphs, reads
 from shardwright.graph.values import Dims, dims, nbytes, stored
 from shardwright.ops.factors import FactorRule
 from shardwright.planning.directions import Directions
@@ -91,7 +91,7 @@ class Workload:
     @contextmanager
     def trying(self, plan: Plan) -> Iterator[None]:
         """Inside the block the model has the plan's annotations, propagated."""
-        graphs = list(self.model.graphs())
+        graphs = nested_graphs(self.model.graph)
         holders = [x for graph in graphs for x in (graph, *graph, *all_values(graph))]
         saved = [holder.meta.data.copy() for holder in holders]
         try:

@@ -96,6 +96,9 @@ def infer_node(
 def _infer_node(node: ir.Node, functions: _Functions) -> None:
     if node._domain in DECLARED_DOMAINS:
         return
+    if node._op_type == "Constant" and (tensor := stored(node.outputs[0])) is not None:
+        _assign(node.outputs[0], ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))
+        return
     is_call = bool(functions.bodies) and node.op_identifier() in functions.bodies
     key = None if is_call else node_key(node)
     if recall(key, node):
@@ -129,8 +132,6 @@ def _bounded(size: Size) -> Size:
 
 
 def _results(node: ir.Node, functions: _Functions) -> Sequence[Inferred]:
-    if node.op_type == "Constant" and (tensor := stored(node.outputs[0])) is not None:
-        return [(ir.TensorType(tensor.dtype), tuple(tensor.shape.numpy()))]
     if not node.domain and node.op_type in _CONTROL_FLOW:
         return _CONTROL_FLOW[node.op_type](node, functions)
     if inner := bodies(node):
