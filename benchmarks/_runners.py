@@ -31,6 +31,12 @@ def normal(*shape: int) -> np.ndarray:
     return RNG.standard_normal(shape, np.float32) * np.float32(shape[0] ** -0.5)
 
 
+def stack(*, cache: bool):
+    from models import tiny
+
+    return tiny.transformer(LAYERS, WIDTH, HEADS, vocabulary=VOCABULARY, cache=cache)
+
+
 def feeds(session, tokens: int, past: int) -> dict[str, np.ndarray]:
     caches = [port for port in session.get_inputs() if port.name.startswith("past")]
     return {
@@ -83,16 +89,16 @@ def ours(path: str, tokens: int, past: int):
     first = feeds(session, tokens, past)
     if not past:
         return repeating(lambda: session.run(None, first))
+    return partial(generating, session, first, tokens)
 
-    def calls():
-        with session.request() as request:
-            request.run(None, first)
-            inputs = {name: first[name] for name in ("input_ids", "attention_mask")}
-            while True:
-                lengthen(inputs, tokens)
-                yield request.run(None, inputs)
 
-    return calls
+def generating(session, first: dict[str, np.ndarray], tokens: int):
+    with session.request() as request:
+        yield request.run(None, first)
+        inputs = {name: first[name] for name in ("input_ids", "attention_mask")}
+        while True:
+            lengthen(inputs, tokens)
+            yield request.run(None, inputs)
 
 
 _ATTENTION = """(float[1,s,768] x, float[1,s,768] y, float[1,6,p,64] pk, float[1,6,p,64] pv)

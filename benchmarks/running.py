@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import shardwright as sw
-from benchmarks import _runners as sizes
+from benchmarks._runners import stack
 from benchmarks.harness import ENVIRONMENT, MPIEXEC, Measured, race
-from models import real, tiny
+from models import real
 
 
 @contextmanager
@@ -23,15 +23,15 @@ def started(*arguments: object, ranks: bool) -> Iterator[Callable[[], Measured]]
     The speed of memory drifts within seconds on a shared machine, so turns must be short.
     """
     launcher = [*MPIEXEC, "-n", 2] if ranks else []
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as held:
         line = [*launcher, sys.executable, "-m", "benchmarks._runners", *arguments, f"{scratch}/go"]
         paths = [Path(scratch, f"go.{rank}") for rank in range(1 + ranks)]
         for path in paths:
             os.mkfifo(path)
-        process = stack.enter_context(
+        process = held.enter_context(
             subprocess.Popen([*map(str, line)], env=ENVIRONMENT, stdout=subprocess.PIPE)
         )
-        pipes = [stack.enter_context(path.open("r+b", buffering=0)) for path in paths]
+        pipes = [held.enter_context(path.open("r+b", buffering=0)) for path in paths]
 
         def turn() -> Measured:
             for pipe in pipes:
@@ -56,9 +56,9 @@ def compare(
         contenders["the weights' products alone"] = ("products", folder, True)
         contenders["XLA SPMD, two devices"] = ("xla", folder, False)
         contenders["PyTorch DTensor, two processes"] = ("dtensor", folder, True)
-    with ExitStack() as stack:
+    with ExitStack() as held:
         turns = {
-            label: stack.enter_context(started(name, path, tokens, past, ranks=ranks))
+            label: held.enter_context(started(name, path, tokens, past, ranks=ranks))
             for label, (name, path, ranks) in contenders.items()
         }
         race(title, turns, rounds=21)
@@ -71,7 +71,5 @@ def main() -> None:
         for name in ("smollm2-cache", "smollm2-int4"):
             compare(f"{name}, one token after 128", real.path(name), folder, 1, 128)
         for tokens, past, title in ((128, 0, "128 tokens"), (1, 128, "one token after 128")):
-            shape = sizes.LAYERS, sizes.WIDTH, sizes.HEADS
-            built = tiny.transformer(*shape, vocabulary=sizes.VOCABULARY, cache=bool(past))
-            sw.save(built, model, external_data=True)
+            sw.save(stack(cache=bool(past)), model, external_data=True)
             compare(f"12 layers of width 768, {title}", model, folder, tokens, past, peers=True)

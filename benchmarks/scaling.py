@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -59,10 +58,10 @@ def _timed(script: str, *arguments: object) -> Measured:
     return self_timed(python(script, *arguments))
 
 
-def show(label: str, sizes: Sequence[Callable[[], Measured]], rounds: int = 3) -> None:
-    """Each size's median time and peak memory, then the steepest growth from one to the next."""
+def show(label: str, sizes: Sequence[Callable[[], Measured]], rounds: int = 2) -> None:
+    """Each size's best time and peak memory, then the steepest growth from one to the next."""
     runs = list(zip(*([size() for size in sizes] for _ in range(rounds)), strict=True))
-    seconds = [statistics.median(run.seconds for run in size) for size in runs]
+    seconds = [min(run.seconds for run in size) for size in runs]
     peaks = [max(run.peak_bytes for run in size) / 1e6 for size in runs]
     spread = max(max(r.seconds for r in size) / min(r.seconds for r in size) for size in runs)
     figures = "".join(f"{s:>8.2f} s{p:>6.0f} MB" for s, p in zip(seconds, peaks, strict=True))

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # All in objects.
-_RARELY = 5_000_000
+_RARELY = 20_000_000
 _LARGE = 100_000
 _SMALLEST_HEAP = 500_000
 
@@ -21,6 +21,8 @@ class _Pace:
     def __init__(self) -> None:
         self.usual = gc.get_threshold()
         self.heap, self.aged = _SMALLEST_HEAP, 0
+        self.latest = 0
+        """The last large graph counts only from the next one on: it is likely still in use."""
         self.collections = _full_collections()
 
     def hold(self) -> None:
@@ -37,7 +39,7 @@ class _Pace:
 
     def release(self) -> None:
         if (new := gc.get_count()[0]) > _LARGE and not gc.get_freeze_count():
-            self.aged += new
+            self.aged, self.latest = self.aged + self.latest, new
             gc.freeze()  # This ages the new objects without walking through them.
             gc.unfreeze()
         gc.set_threshold(*self.usual)

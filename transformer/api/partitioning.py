@@ -41,6 +41,7 @@ class Partition:
         """The collectives of one call, in order."""
         return self.summary.collectives
 
+    @rare_collections()
     def save(self, path: PathLike, *, force: bool = True) -> None:
         """Write the folder, whole or not at all. Only another partition is ever replaced."""
         self.check_destination(path)

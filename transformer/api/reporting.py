@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Unpack
 
 from shardwright.api.models import ModelLike, load, load_as_onnx
+from shardwright.api.pacing import rare_collections
 from shardwright.api.partitioning import partition, propagated
 from shardwright.api.planning import SplitOptions
 from shardwright.api.preparing import prepare
@@ -25,6 +26,7 @@ from shardwright.reporting.stitching import stitch
 from shardwright.summary import summarize
 
 
+@rare_collections()
 def report(
     source: ModelLike,
     path: PathLike | None = None,
