@@ -10,11 +10,17 @@ from shardwright.formats.soundness import check_structure
 from shardwright.formats.stablehlo import dialects
 from shardwright.graph import editing
 from shardwright.graph.builder import Builder
-from shardwright.graph.internals import forget, notes
 from shardwright.graph.nodes import model_values, stamp_versions
 from shardwright.graph.origins import nested_nodes
 from shardwright.graph.shapes.inference import infer_node, infer_shapes
-from shardwright.graph.values import SHARDING, SMALL, Dim, mesh_of, ranked, sharding_of, stored
+from shardwright.graph.values import (
+    SMALL,
+    Dim,
+    drop_implied_sharding,
+    mesh_of,
+    ranked,
+    stored,
+)
 from shardwright.rewriting.driver import Rewriter, apply_rules
 from shardwright.rewriting.rule import ANY_OP, Rule
 from shardwright.rules.inlining import inline
@@ -41,7 +47,6 @@ from shardwright.rules.stablehlo.to_onnx import (  # noqa: F401  # they register
 from shardwright.rules.stablehlo.to_onnx.emitter import Emitter, operands
 from shardwright.rules.stablehlo.to_onnx.registry import lower_node, unsupported_type
 from shardwright.sharding import sizes as sz
-from shardwright.sharding.hints import IMPLIED
 
 _TYPE_OPSETS: dict[ir.DataType | None, int] = {
     ir.DataType.FLOAT4E2M1: 23,
@@ -80,8 +85,7 @@ def lower(model: ir.Model) -> None:
 def _drop_implied_shardings(model: ir.Model) -> None:
     """They say nothing new, and would keep the ops around them from being fused."""
     for value in model_values(model) if mesh_of(model) else ():
-        if notes(value) and forget(value, IMPLIED) == sharding_of(value):
-            forget(value, SHARDING)
+        drop_implied_sharding(value)
 
 
 def _free_input_sizes(graph: ir.Graph) -> None:

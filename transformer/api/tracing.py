@@ -17,9 +17,16 @@ from shardwright.formats.stablehlo.dialects import is_stablehlo
 from shardwright.graph.names import Names
 from shardwright.graph.nodes import all_nodes, model_values
 from shardwright.graph.origins import nested_nodes, nested_values
-from shardwright.graph.values import MESH, SHARDING, dims, sharding_of, stage_of
+from shardwright.graph.values import (
+    MESH,
+    SHARDING,
+    dims,
+    drop_implied_sharding,
+    sharding_of,
+    stage_of,
+)
 from shardwright.rewriting.scopes import callers_first
-from shardwright.sharding.hints import IMPLIED, SOURCE
+from shardwright.sharding.hints import SOURCE
 from shardwright.sharding.tensor import Sharding
 
 _ORIGINAL = "shardwright.original"
@@ -54,8 +61,7 @@ def carried_back(lowered: ir.Model, program: ir.Model) -> ir.Model:
         if (number := value.meta.get(SOURCE)) is not None:
             found[number].add(sharding_of(value))
     for value in values:
-        if value.meta.pop(IMPLIED, None) == sharding_of(value):
-            value.meta.pop(SHARDING, None)
+        drop_implied_sharding(value)
         # A composite's body, or a loop's condition, may have been lowered more than once.
         if len(shardings := found[value.meta.pop(SOURCE)]) == 1:
             if (sharding := shardings.pop()) is None:

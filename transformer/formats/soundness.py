@@ -47,9 +47,8 @@ def check_signatures(model: ir.Model, where: str) -> None:
         inputs, attributes = node.inputs, attributes_of(node)
         given = tuple([x is None for x in inputs]) if None in inputs else len(inputs)
         kinds = [(name, a.type, a.is_ref()) for name, a in attributes.items()] if attributes else ()
-        if (
-            key := (node.op_identifier(), node.version, not node.outputs, given, *kinds)
-        ) in fitting:
+        key = node.op_identifier(), node.version, not node.outputs, given, *kinds
+        if key in fitting:
             continue
         if node.op_identifier() not in model.functions and (problem := _misfit(node)):
             name = node.name or (node.outputs[0].name if node.outputs else "")

@@ -118,7 +118,7 @@ def remove_if_unused(values: Iterable[ir.Value]) -> list[ir.Node]:
     pending, removed = list(values), []
     while pending:
         value = pending.pop()
-        if value._uses or value._is_graph_output or (graph := value.graph) is None:
+        if is_used(value) or (graph := value.graph) is None:
             continue
         if (node := value._producer) is None:
             if value.is_initializer() and not value.is_graph_input() and value.name:

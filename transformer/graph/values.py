@@ -11,8 +11,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from shardwright.errors import ShardwrightError
-from shardwright.graph.internals import notes
+from shardwright.graph.internals import forget, notes
 from shardwright.sharding import sizes as sz
+from shardwright.sharding.hints import IMPLIED
 from shardwright.sharding.mesh import Mesh
 from shardwright.sharding.sizes import Bindings, Size
 from shardwright.sharding.tensor import Sharding
@@ -36,7 +37,8 @@ REASON = "shardwright.reason"  # the name of the node from which a derived shard
 STAGE = "shardwright.stage"
 MESH = "shardwright.mesh"
 
-_INTEGERS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+WITH_CONTENTS = frozenset({ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL})
+"""The element types of the values that can have `contents`."""
 _CONSTANT_TYPES = {"value_int": np.int64, "value_float": np.float32, "value_string": np.bytes_}
 
 
@@ -204,7 +206,7 @@ def constant(value: ir.Value | None, most: int = SMALL) -> NDArray[Any] | None:
 
 def contents(value: ir.Value | None) -> NDArray[Any] | None:
     """The elements, as sizes, of a small integer or boolean tensor made by shape arithmetic."""
-    if value is None or value.dtype not in _INTEGERS:
+    if value is None or value.dtype not in WITH_CONTENTS:
         return None
     known: NDArray[Any] | None = notes(value).get(CONTENTS)
     if known is None and (tensor := readable(value)) is not None and tensor.size * 8 <= SMALL:
@@ -216,6 +218,12 @@ def sharding_of(value: ir.Value) -> Sharding | None:
     """The sharding that a value is annotated with."""
     sharding: Sharding | None = notes(value).get(SHARDING)
     return sharding
+
+
+def drop_implied_sharding(value: ir.Value) -> None:
+    """Remove a sharding that still only follows from those of the value's neighbours."""
+    if notes(value) and forget(value, IMPLIED) == sharding_of(value):
+        forget(value, SHARDING)
 
 
 def final_sharding(value: ir.Value | None, rank: int | None = None) -> Sharding:

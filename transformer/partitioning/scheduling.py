@@ -15,8 +15,8 @@ from shardwright.graph.nodes import (
     all_values,
     bodies,
     captured,
+    graph_values,
     is_random,
-    nested_graphs,
     reads,
     setting,
 )
@@ -135,8 +135,8 @@ class _Scheduler:
         return self.names.fresh(value.name)
 
     def _splits_inside(self, node: ir.Node) -> bool:
-        graphs = [graph for body in bodies(node) for graph in nested_graphs(body)]
-        values = [*reads(node), *node.outputs, *(v for graph in graphs for v in all_values(graph))]
+        inner = [value for body in bodies(node) for value in graph_values(body)]
+        values = [*reads(node), *node.outputs, *inner]
         return any(any(final_sharding(value).dims) for value in values)
 
     def _run_bodies(self, node: ir.Node, stage: int) -> None:

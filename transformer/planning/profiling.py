@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from shardwright.formats.plans import Plan
-from shardwright.graph.nodes import all_values, bodies, nested_graphs, reads
+from shardwright.graph.nodes import bodies, graph_values, reads
 from shardwright.graph.values import STAGE, Dims, bits, dims, stored
 from shardwright.partitioning.scheduling import schedule
 from shardwright.partitioning.steps import Compute, Control, Move, Placed, Step, flattened
@@ -147,8 +147,8 @@ class _Profiler:
             [self._share(p)[0] for p in side] for side in (step.operands, step.results)
         )
         self.seconds[at] += self.work.hardware.compute(node, operands, results)
-        graphs = (graph for body in bodies(node) for graph in nested_graphs(body))
-        for value in (v for graph in graphs for v in all_values(graph) if stored(v) is not None):
+        inner = (value for body in bodies(node) for value in graph_values(body))
+        for value in (v for v in inner if stored(v) is not None):
             self._touch(Placed(value, Sharding.whole(len(dims(value) or ())), 0, ""), at)
         for placed in step.results:
             self.spans.setdefault(placed, []).append(at)

@@ -129,8 +129,6 @@ class Matcher:
         if wanted is None or value is None:
             self._fail(bound, f"{reader.name!r} has other operands than the pattern")
             return None
-        if type(wanted) is Variable and not wanted.scalar:
-            return self._bind(wanted, value, bound)
         if is_number(wanted) and _raises_rank(value, reader):
             self._fail(bound, f"{value.name!r} adds dimensions to the result of {reader.name!r}")
             return None

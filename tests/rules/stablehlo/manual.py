@@ -5,6 +5,7 @@ from pathlib import Path
 import shardwright.rules.stablehlo.lowering  # noqa: F401  # it fills the table
 from shardwright.formats.stablehlo.bindings import chlo, stablehlo
 from shardwright.rules.stablehlo.to_onnx.registry import LOWERINGS
+from tests.rules.stablehlo.op_tables import with_table
 
 PAGE = Path(__file__).parents[3] / "docs/stablehlo.md"
 MARK = "<!-- The rest is written by `python -m tests.rules.stablehlo.manual`. -->\n"
@@ -16,25 +17,12 @@ BEFORE_LOWERING = {
 }
 
 
-def _listed(names):
-    return ", ".join(f"`{name.removeprefix('stablehlo.')}`" for name in sorted(names))
-
-
-def table():
+def page():
     docs = {name: lowering.doc for name, lowering in LOWERINGS.items()} | BEFORE_LOWERING
-    rows = {}
-    for name, doc in sorted(docs.items(), key=lambda item: item[0].split(".")[::-1]):
-        rows.setdefault(doc, []).append(name)
+    ordered = sorted(docs.items(), key=lambda item: item[0].split(".")[::-1])
     classes = [*vars(stablehlo).values(), *vars(chlo).values()]
     defined = {getattr(kind, "OPERATION_NAME", None) for kind in classes}
-    refused = defined - {None, "stablehlo.return", *docs}
-    lines = [f"| {_listed(names)} | {doc} |" for doc, names in rows.items()]
-    header = ["", "| Op | Becomes |", "| --- | --- |"]
-    return "\n".join([*header, *lines, "", f"Refused: {_listed(refused)}.", ""])
-
-
-def page():
-    return PAGE.read_text().partition(MARK)[0] + MARK + table()
+    return with_table(PAGE, MARK, ordered, defined - {None, "stablehlo.return", *docs})
 
 
 if __name__ == "__main__":

@@ -12,10 +12,17 @@ import onnx_ir as ir
 
 from shardwright.graph.internals import forget, notes
 from shardwright.graph.shapes.library import Inferred, attribute_key
-from shardwright.graph.values import CONTENTS, SMALL, contents, dims, ranked, readable
+from shardwright.graph.values import (
+    CONTENTS,
+    SMALL,
+    WITH_CONTENTS,
+    contents,
+    dims,
+    ranked,
+    readable,
+)
 from shardwright.sharding import sizes as sz
 
-_WITH_CONTENTS = frozenset({ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL})
 _STRING = ir.DataType.STRING
 _PLAIN_ATTRIBUTES = frozenset(ir.AttributeType[n] for n in ("INT", "INTS", "FLOAT", "STRING"))
 _MOST_REMEMBERED = 20_000
@@ -38,7 +45,7 @@ def node_key(node: ir.Node) -> Hashable:
         if (dtype := kind.dtype) is _STRING:
             return None
         data: Hashable = None
-        if dtype in _WITH_CONTENTS and (known := notes(value).get(CONTENTS)) is not None:
+        if dtype in WITH_CONTENTS and (known := notes(value).get(CONTENTS)) is not None:
             data = tuple(known.flat)
         elif (tensor := readable(value)) is not None and tensor.nbytes <= SMALL:
             data = (tensor.numpy() if type(tensor) is ir.Tensor else tensor).tobytes()
@@ -54,7 +61,7 @@ def recall(key: Hashable, node: ir.Node) -> bool:
     for index, value in enumerate(node._outputs):
         dtype, shape = outputs[index]
         value._type, value._shape = ir.TensorType(dtype), shape
-        if dtype in _WITH_CONTENTS:
+        if dtype in WITH_CONTENTS:
             forget(value, CONTENTS)
     if elements is not None:
         node.outputs[0].meta[CONTENTS] = elements
